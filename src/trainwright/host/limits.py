@@ -9,6 +9,7 @@ import resource
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainwright.host.cgroup import read_cgroup
 from trainwright.host.files import ROOT, read_counters, read_text
 
 _CAP_IPC_LOCK = 1 << 14
@@ -60,3 +61,10 @@ def read_memory(root: Path = ROOT) -> Memory:
     if "MemTotal" not in kib or "MemAvailable" not in kib:
         raise OSError("/proc/meminfo is unreadable")
     return Memory(kib["MemTotal"] * 1024, kib["MemAvailable"] * 1024)
+
+
+def read_usable_memory(root: Path = ROOT) -> Memory:
+    """The machine's memory, as far as this process's control group lets it be used."""
+    machine, group = read_memory(root), read_cgroup(root)
+    limit = min(machine.total, group.memory_limit or machine.total)
+    return Memory(limit, min(machine.available, limit - (group.memory_used or 0)))

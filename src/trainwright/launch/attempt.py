@@ -60,6 +60,7 @@ class Attempt:
         self._looked_at, self._exits = -_LOOK_EVERY, 0
         self._ending: Node | None = None  # The node as it stood when the end was decided.
         self._kill_at = float("inf")
+        self._saved: int | None = None  # Of the save that may outlast the grace.
 
     @property
     def has_succeeded(self) -> bool:
@@ -71,7 +72,7 @@ class Attempt:
         try:
             self._run_dir.write_node(self._snapshot())
             self._start(restarts)
-            while self._is_anything_running() and self._clock < self._kill_at:
+            while self._is_anything_running() and (self._clock < self._kill_at or self._saves()):
                 self._turn()
             self._turn(timeout=0)  # For the last reports.
         finally:
@@ -210,6 +211,14 @@ class Attempt:
             self._end()
             self._stop(signal.SIGTERM)
 
+    def _saves(self) -> bool:
+        """Whether a save has advanced during the grace that just ended, which earns it another."""
+        measure = self._supervision.saved_so_far
+        if measure is None or self._saved is None or (saved := measure()) == self._saved:
+            return False
+        self._saved, self._kill_at = saved, self._clock + self._supervision.grace
+        return True
+
     def _wait_for_peers(self) -> None:
         """Our ranks are gone, but the one to blame may be on another node."""
         while self._ending is None and self._watch.awaits_peers(self._snapshot(), self._clock):
@@ -256,8 +265,9 @@ class Attempt:
             elif number in STOPPING and self._ending is None:
                 self._end(stopped_by=number)
                 self._stop(number)
+                self._saved = 0
             elif number == signal.SIGINT:
-                self._kill_at = self._clock  # Ctrl-C again.
+                self._saved, self._kill_at = None, self._clock  # Ctrl-C again.
             elif number == signal.SIGWINCH:
                 self._output.resize()
             elif number == signal.SIGTSTP:

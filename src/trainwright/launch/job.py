@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,6 +79,8 @@ class Supervision:
     check: bool = True
     remedies: bool = True
     grace: float = 30.0  # Between asking the ranks to stop and killing them.
+    # While this changes, a job that was told to stop is saving, and its grace starts anew.
+    saved_so_far: Callable[[], int] | None = None
     deadline: float | None = None  # End the job after this long, whatever it is doing.
     on_failure: str | None = None
     quiet: bool = False  # Print nothing: neither the job's output nor the report.

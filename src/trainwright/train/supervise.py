@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,10 +19,11 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error
 from trainwright.host.cgroup import read_cgroup
 from trainwright.launch.job import Job, Layout, Outcome, Supervision
-from trainwright.train.checkpoint.folder import CHECKPOINTS
+from trainwright.train.checkpoint.folder import CHECKPOINTS, bytes_being_saved
 from trainwright.train.config import Config, save
 
 RESOLVED_CONFIG = "run-config.json"
+NEEDS_GPU = "TRAINWRIGHT_NEEDS_GPU"  # Tells a rank that the CPU will not do.
 
 
 def rank_arguments(out: Path) -> list[str]:
@@ -42,8 +44,13 @@ def train(config: Config, out: Path, job: Job, supervision: Supervision) -> Outc
             bf16=config.precision.dtype == "bf16",
             folders=(out,),
         )
-        supervision = replace(supervision, run_dir=supervision.run_dir or out)
-        job = replace(job, needs=needs, env={**_threads(job.layout), **job.env})
+        supervision = replace(
+            supervision,
+            run_dir=supervision.run_dir or out,
+            saved_so_far=partial(bytes_being_saved, out / CHECKPOINTS),
+        )
+        device = {NEEDS_GPU: "1"} if needs.uses_gpus else {}
+        job = replace(job, needs=needs, env={**_threads(job.layout), **device, **job.env})
         return launch.run_job(job, supervision)
 
 

@@ -12,11 +12,14 @@ import torch
 import torch.distributed as dist
 
 from trainwright.findings import TrainwrightError
+from trainwright.host.network import interface_towards
+from trainwright.launch.slurm import read_step
+from trainwright.train.supervise import NEEDS_GPU
 
 T = TypeVar("T")
 
 # The launcher names a hang within seconds, so the timeout only has to outlast slow downloads.
-_TIMEOUT = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class World:
     size: int = 1
     node_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
+    control: dist.ProcessGroup | None = None
+    """On gloo. NCCL would make the host wait for the GPU, and take the GPU's memory for its first
+    send, long after the microbatch has been sized to fill it."""
 
     @classmethod
     def join(cls) -> World:
@@ -34,11 +40,14 @@ class World:
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         device = _own_device(int(os.environ.get("LOCAL_RANK", rank)), node_size)
-        if size > 1 and device.type == "cuda":
-            dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
-        elif size > 1:
-            dist.init_process_group("gloo", timeout=_TIMEOUT)
-        return cls(rank, size, node_size, device)
+        if size == 1:
+            return cls(device=device)
+        _choose_gloo_interface(is_one_node=size == node_size)
+        if device.type == "cuda":
+            dist.init_process_group("nccl", timeout=TIMEOUT, device_id=device)
+        else:
+            dist.init_process_group("gloo", timeout=TIMEOUT)
+        return cls(rank, size, node_size, device, dist.new_group(backend="gloo", timeout=TIMEOUT))
 
     @property
     def leads(self) -> bool:
@@ -50,14 +59,13 @@ class World:
             return [[number] for number in numbers]
         table = torch.zeros(len(numbers), self.size, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        table = table.to(self.device)
-        dist.all_reduce(table)
+        dist.all_reduce(table, group=self.control)
         return table.tolist()
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self.control)
         return values
 
     def decide(self, value: T, decision: Callable[[list[T]], Sequence[T]]) -> T:
@@ -65,9 +73,10 @@ class World:
         if self.size == 1:
             return decision([value])[0]
         values = [value] * self.size
-        dist.gather_object(value, values if self.leads else None)
+        dist.gather_object(value, values if self.leads else None, group=self.control)
         answer: list[Any] = [None]
-        dist.scatter_object_list(answer, list(decision(values)) if self.leads else None)
+        answers = list(decision(values)) if self.leads else None
+        dist.scatter_object_list(answer, answers, group=self.control)
         own: T = answer[0]
         return own
 
@@ -77,10 +86,24 @@ class World:
             dist.destroy_process_group()
 
 
+def _choose_gloo_interface(*, is_one_node: bool) -> None:
+    """gloo goes by the host's name, which often resolves to loopback on nodes where NCCL works."""
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        interface = "lo" if is_one_node else interface_towards(os.environ["MASTER_ADDR"])
+        # The first node may call itself localhost, and still be reached by the others.
+        if interface and (is_one_node or interface != "lo"):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
 def _own_device(local_rank: int, node_size: int) -> torch.device:
-    if not torch.cuda.is_available():
+    if os.environ.get(NEEDS_GPU):
+        _require_cuda()
+    elif not torch.cuda.is_available():
         return torch.device("cpu")
-    if local_rank >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if (step := read_step()) and step.tasks > step.nodes and count == 1:
+        local_rank = 0  # Under --gpus-per-task=1, each task sees only its own GPU.
+    if local_rank >= count:
         raise TrainwrightError(
             f"this node runs {node_size} ranks, and only {count} of its GPUs are visible",
             cause="invalid-device-ordinal",
@@ -88,3 +111,14 @@ def _own_device(local_rank: int, node_size: int) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _require_cuda() -> None:
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except (RuntimeError, AssertionError) as error:
+        raise TrainwrightError(
+            f"this run was planned for a GPU, and CUDA does not start: {error}".splitlines()[0],
+            cause="gpu-not-visible",
+            fix="see why with `trainwright check`, or set CUDA_VISIBLE_DEVICES= to train on the CPU",
+        ) from error

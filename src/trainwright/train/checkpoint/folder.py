@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -25,6 +27,16 @@ def list_checkpoints(folder: Path) -> list[Path]:
     matches = [_NAME.fullmatch(path.name) for path in folder.glob("step-*") if path.is_dir()]
     steps = sorted(int(match[1]) for match in matches if match)
     return [folder / checkpoint_name(step) for step in steps]
+
+
+def bytes_being_saved(folder: Path) -> int:
+    """How much of a checkpoint that is not yet whole the ranks of all nodes have written."""
+    total = 0
+    with suppress(OSError):  # It may be published at any moment.
+        for path in folder.glob(".step-*/checkpoint/*.distcp"):
+            with path.open("rb") as file:  # On NFS, only opening it gives another node's size.
+                total += os.fstat(file.fileno()).st_size
+    return total
 
 
 def is_checkpoint(path: str | PathLike[str]) -> bool:

@@ -11,7 +11,6 @@ the ranks agree on DCP's plan first, which touches no disk, and from then on spe
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import shutil
@@ -25,17 +24,20 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
 from trainwright.findings.errors import from_os_error
+from trainwright.host.limits import read_usable_memory
 from trainwright.train.checkpoint.folder import checkpoint_name, list_checkpoints
 from trainwright.train.checkpoint.manifest import MANIFEST, Seal, encode_manifest
+from trainwright.train.checkpoint.share import write_share
 from trainwright.train.world import World
 
 _FAILED = "failed"
 _LONGEST_POLL = 0.5
+_COPY_SHARE = 0.8  # Of the host's free memory, at most.
 
 
 class _PeerFailed(Exception):
@@ -58,6 +60,7 @@ class Saver:
         self._attempt = world.gather(os.urandom(4).hex())[0]
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
+        self.streamed = False  # Whether the latest save did.
         if world.leads:
             for leftover in folder.glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -70,11 +73,15 @@ class Saver:
         *,
         in_background: bool,
     ) -> Path:
-        """In the background, this rank's share is first copied, so that training can go on."""
+        """In the background, this rank's share is first copied, so that training can go on.
+
+        Otherwise, or where the host has no room for that, it streams a tensor at a time.
+        """
         self.wait()
         target = self._folder / checkpoint_name(step)
         staging = self._folder / f".{target.name}.{self._attempt}"
-        write = _Write(self._world, tensors, staging, copy=in_background)
+        write = _Write(self._world, tensors, staging)
+        self.streamed = not (in_background and write.copy_if_room())
 
         def work() -> None:
             try:
@@ -87,7 +94,7 @@ class Saver:
 
         self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
         self._thread.start()
-        if not in_background:
+        if self.streamed:
             self.wait()
         return target
 
@@ -102,36 +109,30 @@ class Saver:
             raise self._error
 
 
-class _Snapshot(DefaultSavePlanner):
-    """Hands the writer the tensors as they were when the save began."""
-
-    def take(self, plan: SavePlan, *, copy: bool) -> None:
-        self._taken: dict[MetadataIndex, torch.Tensor] = {
-            item.index: self.lookup_object(item.index).detach().to("cpu", copy=copy)
-            for item in plan.items
-        }
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
-        return self._taken.pop(write_item.index)
-
-
 class _Write:
     """One rank's part in one save. Only the constructor uses collectives."""
 
-    def __init__(
-        self, world: World, tensors: Mapping[str, torch.Tensor], staging: Path, *, copy: bool
-    ) -> None:
+    def __init__(self, world: World, tensors: Mapping[str, torch.Tensor], staging: Path) -> None:
         self._world = world
         self._staging = staging
         self._draft = staging / "checkpoint"
-        # Copying ahead is for tensors on a GPU, and would open a context on GPU 0 in the thread.
-        self._writer = FileSystemWriter(self._draft, per_thread_copy_ahead=0)
+        self._writer = FileSystemWriter(self._draft)
         self._writer.set_up_storage_writer(world.leads)
-        self._planner = _Snapshot()
+        self._planner = DefaultSavePlanner()
         self._planner.set_up_planner(dict(tensors), is_coordinator=world.leads)
         self._metadata = Metadata({})
-        self._plan = world.decide(self._planner.create_local_plan(), self._share_out)
-        self._planner.take(self._plan, copy=copy)
+        # Before the collective, so that no rank of this node has begun to copy.
+        self._room = _free_memory() * _COPY_SHARE / world.node_size
+        plan = world.decide(self._planner.create_local_plan(), self._share_out)
+        self._share = {
+            item.index: self._planner.lookup_object(item.index).detach() for item in plan.items
+        }
+
+    def copy_if_room(self) -> bool:
+        has_room = sum(tensor.nbytes for tensor in self._share.values()) <= self._room
+        if has_room:
+            self._share = {index: t.to("cpu", copy=True) for index, t in self._share.items()}
+        return has_room
 
     def run(self, files: Mapping[str, bytes], target: Path, keep: int | None) -> None:
         receipt = self._write_share()
@@ -151,13 +152,13 @@ class _Write:
 
     def _share_out(self, plans: list[SavePlan]) -> list[SavePlan]:
         plans, self._metadata = self._planner.create_global_plan(plans)
-        return self._writer.prepare_global_plan(plans)
+        return plans
 
     def _write_share(self) -> str:
         self._draft.mkdir(parents=True, exist_ok=True)
-        results = self._writer.write_data(self._plan, self._planner).wait()
-        own_files = self._draft.glob(f"__{self._world.rank}_*")
-        receipt = _Receipt(results, {path.name: Seal.of(path) for path in own_files})
+        path = self._draft / f"__{self._world.rank}_0.distcp"
+        results, seal = write_share(self._share, path)
+        receipt = _Receipt(results, {path.name: seal})
         name = f"receipt-{self._world.rank}"
         _write_durably(self._staging / f".{name}", pickle.dumps(receipt))
         (self._staging / f".{name}").rename(self._staging / name)
@@ -202,6 +203,12 @@ class _Write:
                 return
             time.sleep(pause)
             pause = min(pause * 1.3, _LONGEST_POLL)
+
+
+def _free_memory() -> float:
+    with suppress(OSError):
+        return read_usable_memory().available
+    return 0
 
 
 def _explained(error: Exception, target: Path) -> Exception:

@@ -166,6 +166,8 @@ class Loop:
             self.step, trainer.tensors_to_save(), files, in_background=in_background
         )
         self._saved_step = self.step
+        if in_background and self._saver.streamed:
+            self.recorder.say("the host has no room for a copy, so training waited", self.step)
 
     def _answer(self, when: str) -> None:
         if self.tokenizer is not None and (questions := self.feed.questions()):
