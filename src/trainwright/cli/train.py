@@ -2,6 +2,7 @@
 
   trainwright train --model openai-community/gpt2 --data chat.jsonl
   trainwright train config.yaml optimizer.lr=1e-4 --nproc-per-node 2
+  trainwright train config.yaml --dry-run --nproc-per-node 8 --gpu-memory 40gb
   trainwright train mpt-125m.yaml --dry-run               (from llm-foundry)
   trainwright train -d configs 125M.yml local_setup.yml   (from GPT-NeoX)
 
@@ -12,10 +13,11 @@ There is a rank for each GPU, or one without any.
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 import shutil
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -24,7 +26,7 @@ from trainwright.check import PlannedJob
 from trainwright.cli.flags import usage_error
 from trainwright.cli.launch_flags import add_launch_flags, job_from, supervision_from
 from trainwright.cli.layout_flags import resolve_nproc
-from trainwright.findings import Finding, Report
+from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.findings.errors import TRAIN_MODULES, require_extra
 from trainwright.findings.render import show
 
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", action="append", default=[], metavar="PATH", help="with no config: its data")
     add("--out", metavar="DIR", help="for checkpoints, metrics, logs and the exported model")
     add("--dry-run", action="store_true", help="show the plan and every key; load no weights")
+    add("--gpu-memory", metavar="SIZE", help="plan a dry run for GPUs of this size, such as 40gb")
     add("--write-config", type=Path, metavar="FILE", help="a dry run that saves our own format")
     add("--json", action="store_true", help="print one report as JSON, and nothing else")
     add_launch_flags(parser)
@@ -84,15 +87,30 @@ def _request(args: argparse.Namespace) -> Request:
 def _machine(args: argparse.Namespace) -> Machine:
     from trainwright.train.plan import Machine, usable_gpus
 
-    gpus = usable_gpus()
-    default_nproc = str(len(gpus) or 1)
+    gpus = () if args.gpu_memory is not None else usable_gpus()
+    default_nproc = "gpu" if gpus else "1"
     if layout := job_from(args, (), default_nproc).layout:
-        ranks, local_ranks = layout.world_size, layout.nproc
+        ranks, local_ranks = layout.world_size, layout.local_world_size or layout.nproc
     else:  # An elastic job has at least its smallest size.
         local_ranks = resolve_nproc(args.nproc_per_node or default_nproc)
         fewest = (args.nnodes or "1").partition(":")[0]
         ranks = local_ranks * (int(fewest) if fewest.isdecimal() else 1)
-    return Machine.of(gpus, ranks, local_ranks)
+    if args.gpu_memory is None:
+        return Machine.of(gpus, ranks, local_ranks)
+    return Machine.described(_gpu_memory(args), ranks, local_ranks)
+
+
+def _gpu_memory(args: argparse.Namespace) -> int:
+    from trainwright.data.arguments import parse_bytes
+
+    if not (args.dry_run or args.write_config):
+        raise usage_error("--gpu-memory describes another machine, so it goes with --dry-run")
+    if args.nproc_per_node in ("auto", "cpu"):
+        raise usage_error("with --gpu-memory, give --nproc-per-node that machine's number of GPUs")
+    with suppress(TrainwrightError):
+        if (size := parse_bytes("", re.sub(r"(?i)(?<=[mgt])$", "b", args.gpu_memory))) >= 1 << 20:
+            return size
+    raise usage_error(f"--gpu-memory takes a size such as 40gb, not {args.gpu_memory!r}")
 
 
 def _report(plan: Plan, args: argparse.Namespace) -> int:

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainwright.train.batches.batch import collate
 from trainwright.train.batches.example import IGNORE, Example
@@ -20,14 +19,10 @@ def examples_with(lengths):
     ]
 
 
-@given(
-    st.lists(st.integers(1, 64), min_size=1, max_size=40),
-    st.sampled_from([0, 64]),
-    st.integers(1, 4),
-)
-def test_every_example_lies_whole_in_one_microbatch_that_fits(lengths, pack_to, rows):
+@given(st.lists(st.integers(1, 64), min_size=1, max_size=40), st.booleans(), st.integers(1, 4))
+def test_every_example_lies_whole_in_one_microbatch_that_fits(lengths, packed, rows):
     examples = examples_with(lengths)
-    batch = collate(examples, pack_to=pack_to)
+    batch = collate(examples, packed=packed)
 
     parts = batch.split(rows * 64)
 
@@ -37,22 +32,20 @@ def test_every_example_lies_whole_in_one_microbatch_that_fits(lengths, pack_to, 
     assert sum(int((part.targets != IGNORE).sum()) for part in parts) == batch.loss_tokens
     assert batch.tokens == sum(lengths)
     for part in parts:
-        assert part.input_ids.numel() <= rows * 64 and part.input_ids.shape[1] <= 64
-        for index, row in enumerate(part.rows):
-            tokens = np.concatenate([example.inputs for example in row]).tolist()
-            assert part.input_ids[index, : len(tokens)].tolist() == tokens
+        assert sum(part.lengths) == part.bounds[-1] == part.input_ids.numel() <= rows * 64
+        assert (part.targets.flatten()[part.trained] != IGNORE).all()
+        for example, start in zip(part.examples, part.bounds, strict=False):
+            held = part.input_ids.flatten()[start : start + len(example)]
+            assert held.tolist() == example.inputs.tolist()
 
 
-def test_packing_leaves_little_padding():
-    random = np.random.default_rng(0)
-    batches = [
-        collate(examples_with(random.lognormal(4.5, 0.8, 32).clip(8, 512).astype(int)), pack_to=512)
-        for _ in range(20)
-    ]
+def test_packed_microbatches_are_even_and_hold_no_padding():
+    lengths = np.random.default_rng(0).lognormal(4.5, 0.8, 100).clip(8, 512).astype(int)
 
-    held = sum(part.input_ids.numel() for batch in batches for part in batch.split(4096))
+    sizes = [p.input_ids.numel() for p in collate(examples_with(lengths), packed=True).split(4096)]
 
-    assert held < 1.08 * sum(batch.tokens for batch in batches)
+    assert sum(sizes) == lengths.sum() and len(sizes) == -(-lengths.sum() // 4096)
+    assert max(sizes) < 1.02 * min(sizes)
 
 
 def test_full_rows_split_by_their_count():
@@ -69,32 +62,14 @@ def test_an_empty_share_is_still_a_batch():
     assert (part.tokens, part.loss_tokens, part.samples) == (0, 0, [])
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_packed_examples_have_the_loss_that_each_has_alone(model_type):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
-    config = AutoConfig.for_model(model_type, intermediate_size=16, initializer_range=0.5, **sizes)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    examples = examples_with([20, 9, 7, 4, 4, 3])
-
-    def loss(batch):
-        logits = model(batch.input_ids, position_ids=batch.position_ids, use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.mT, batch.targets, reduction="sum").item()
-
-    packed = collate(examples, pack_to=32)
-
-    assert len(packed.rows) < len(examples)
-    assert loss(packed) == pytest.approx(sum(loss(collate([each])) for each in examples), rel=1e-5)
-
-
 @pytest.mark.gpu
 def test_a_microbatch_moves_to_the_gpu():
-    batch = collate(examples_with([8, 4, 4]), pack_to=8)
+    batch = collate(examples_with([8, 4, 4]), packed=True)
 
-    moved = batch.split(8)[1].to(torch.device("cuda"))
+    moved = batch.to(torch.device("cuda"))
 
-    assert moved.input_ids.is_cuda
-    assert torch.equal(moved.position_ids.cpu(), batch.position_ids[1:])
+    assert moved.input_ids.is_cuda and moved.bounds.is_cuda and moved.trained.is_cuda
+    assert torch.equal(moved.position_ids.cpu(), batch.position_ids)
 
 
 def test_prefetch_raises_in_the_place_of_the_failed_item():

@@ -7,7 +7,15 @@ from tests.train.config.samples import FOUNDRY, config_of, errors, finetuning, n
 from trainwright.findings import TrainwrightError
 from trainwright.train.config import Duration
 from trainwright.train.config.read import read_config
-from trainwright.train.config.schema import Export, Init, Lora, Parallel, Precision, Source
+from trainwright.train.config.schema import (
+    Boundary,
+    Export,
+    Init,
+    Lora,
+    Parallel,
+    Precision,
+    Source,
+)
 from trainwright.train.schedule import Pace, Timeline
 
 ROPE = "model.attn_config.rope=true"
@@ -140,6 +148,16 @@ def test_folders_take_the_runs_name_and_yield_to_out(monkeypatch):
     assert "save_folder" in reading.keys.ignored
 
 
+@pytest.mark.parametrize(
+    ("token", "boundary"),
+    [("eos_token_id=0", Boundary(after=0)), ("bos_token_id=5", Boundary(before=5))],
+)
+def test_sequence_ids_keep_documents_apart_by_the_loaders_token(token, boundary):
+    token, asked = f"train_loader.dataset.{token}", "model.attn_config.attn_uses_sequence_id=true"
+    assert config_of(FOUNDRY, token, asked).data.isolate_documents == boundary
+    assert config_of(FOUNDRY, token).data.isolate_documents is False
+
+
 def test_load_path_takes_the_weights_of_one_of_our_runs(tmp_path):
     for step in (2, 10):
         (tmp_path / f"checkpoints/step-{step}").mkdir(parents=True)
@@ -154,7 +172,7 @@ def test_load_path_takes_the_weights_of_one_of_our_runs(tmp_path):
         (["model.ffn_config.ffn_type=mb_dmoe"], "mixture of experts"),
         (["model.attn_config.qk_ln=true"], "normalised"),
         (["model.attn_config.prefix_lm=true"], "prefix LM"),
-        (["model.attn_config.attn_uses_sequence_id=true"], "between documents"),
+        (["model.attn_config.attn_uses_sequence_id=true"], "exactly one of this and bos_token_id"),
         (["model.attn_config.clip_qkv=6"], "without ALiBi"),
         (["model.attn_config.attn_type=multiquery_attention"], "shared key"),
         (["model.no_bias=true"], "learned positions"),

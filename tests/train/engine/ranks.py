@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 from trainwright.train import rank
 from trainwright.train.config import save
 from trainwright.train.engine.signals import Requests
@@ -40,8 +42,8 @@ class Run:
             **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}),
         }
         self.processes = [
-            _CONTEXT.Process(target=_rank, args=(self.out, {**shared, "RANK": str(index)}, before))
-            for index in range(size)
+            _CONTEXT.Process(target=_rank, args=(self.out, {**shared, **own}, before))
+            for own in (_place(index, size, gpus) for index in range(size))
         ]
         for process in self.processes:
             process.start()
@@ -98,6 +100,14 @@ def metrics(out, key):
 
 def checkpoints(out):
     return sorted(path.name for path in (Path(out) / "checkpoints").iterdir())
+
+
+def _place(index, size, gpus):
+    """NCCL lets ranks share a GPU if it takes them for hosts of their own, joined by loopback."""
+    if not gpus or size <= torch.cuda.device_count():
+        return {"RANK": str(index)}
+    node = {"NCCL_HOSTID": f"host-{index}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return {"RANK": str(index), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **node}
 
 
 def _rank(out, environment, before):

@@ -123,7 +123,7 @@ def test_ten_steps_equal_those_of_transformers_and_torch_on_padded_rows(
     stock.load_state_dict(trainer.built.model.state_dict())
     adamw = torch.optim.AdamW(stock.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1)
     feed = Feed(config, tokenizer)
-    assert (trainer.chunks_loss, trainer.packs) == (chunks, packs)
+    assert (trainer.paths.chunks_loss, trainer.paths.packs) == (chunks, packs)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
     packed_batches = 0

@@ -1,8 +1,12 @@
 """What only a CUDA device can show."""
 
+import warnings
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from transformers import AutoModelForCausalLM
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
@@ -10,6 +14,7 @@ from trainwright.train.batches.feed import Feed
 from trainwright.train.config.tokenizer import open_tokenizer
 from trainwright.train.engine.selftest import sample_batch
 from trainwright.train.engine.trainer import Trainer
+from trainwright.train.model import model_config
 from trainwright.train.world import World
 
 pytestmark = pytest.mark.gpu
@@ -17,20 +22,69 @@ pytestmark = pytest.mark.gpu
 GPU = World(device=torch.device("cuda", 0))
 
 
-def test_the_defaults_are_the_fast_ones(examples):
-    config = tiny.config(examples, model=tiny.model(hidden_size=128))
+def steady(config, *, packed=True):
+    """A trainer that has taken a step of several passes, and a batch for the next."""
     tokenizer = open_tokenizer(config)
-    trainer = Trainer(config, tokenizer, GPU, wants_packing=True)
-    batch = next(Feed(config, tokenizer).training())
+    trainer = Trainer(config, tokenizer, GPU, wants_packing=packed)
+    trainer.microbatch_tokens = 64
+    batch = next(Feed(config, tokenizer).training(packed=trainer.paths.packs))
+    trainer.step(batch, 1, 1.0)
+    return trainer, batch
+
+
+def test_the_defaults_are_the_fast_ones(examples):
+    trainer, batch = steady(tiny.config(examples, model=tiny.model(hidden_size=128)))
 
     with profile(activities=[ProfilerActivity.CPU]) as profiled:
-        trainer.step(batch, 1, 1.0)
+        trainer.step(batch, 2, 1.0)
 
     operations = " ".join(event.name for event in profiled.events())
-    assert trainer.dtype != "fp32" and trainer.packs and trainer.chunks_loss
-    assert "cudnn_attention" not in operations
+    assert trainer.dtype != "fp32" and trainer.paths.packs and trainer.paths.chunks_loss
+    assert not trainer.paths.fallbacks and not trainer.fused.failed
+    assert list(trainer.fused.used) == ["Liger" if find_spec("liger_kernel") else "PyTorch"]
+    assert trainer.paths.attention.kernel
+    assert "cudnn_attention" not in operations and "attention_math" not in operations
     assert "_fused_adamw_" in operations
-    assert "scaled_dot_product" in operations and "attention_math" not in operations
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {},
+        {"model": tiny.WITH_DROPOUT},
+        {"model": {**tiny.model(), "lora": 4}, "parallel": {"activation_checkpointing": True}},
+        {"precision": "fp32"},
+        {"precision": {"dtype": "fp16", "loss_scale": 256}},
+    ],
+)
+def test_a_steady_step_waits_for_the_gpu_once(sections, packed, examples):
+    trainer, batch = steady(tiny.config(examples, **sections), packed=packed)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            trainer.step(batch, 2, 1.0)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    waits = [f"{it.filename}:{it.lineno}" for it in caught if "called a sync" in str(it.message)]
+    assert len(waits) == 1, waits
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("auto", 0.05)])
+@pytest.mark.parametrize("kind", tiny.SETTINGS)
+def test_the_fast_paths_give_the_gradients_of_the_plain_model(kind, dtype, tolerance, examples):
+    config = tiny.config(examples, model=tiny.model(kind), precision=dtype)
+    tokenizer = open_tokenizer(config)
+    trainer = Trainer(config, tokenizer, GPU, wants_packing=True)
+    stock = AutoModelForCausalLM.from_config(model_config(config, tokenizer))
+    stock.load_state_dict(trainer.built.model.state_dict())
+    batch = next(Feed(config, tokenizer).training(packed=trainer.paths.packs))
+
+    assert trainer.paths.packs == (kind != "mpt") and not trainer.fused.failed
+    assert tiny.gradient_error(trainer, stock, batch) < tolerance
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("auto", 0.05), ("fp16", 0.05)])
@@ -48,15 +102,15 @@ def test_a_resumed_gpu_run_learns_what_a_cpu_does(dtype, tolerance, examples, tm
     assert (tmp_path / "model/model.safetensors").exists()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_gpus_learn_what_one_does(strategy, examples, tmp_path):
-    config = tiny.config(examples, precision="fp32", parallel=strategy)
-    one = Run(config, tmp_path / "one", gpus=True).succeed().out
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ddp"), (2, "fsdp"), (4, "hybrid")])
+def test_ranks_on_nccl_learn_and_resume_as_one_does(ranks, strategy, examples, tmp_path):
+    parallel = {"strategy": strategy, "shard_size": 2}
+    config = tiny.config(examples, parallel=parallel, stop_every=6, checkpoints={"every": 2})
+    for out, size in [(tmp_path / "one", 1), (tmp_path, ranks)] * 2:
+        Run(config, out, size, gpus=True).succeed()
 
-    Run(config, tmp_path, 2, gpus=True).succeed()
-
-    assert metrics(tmp_path, "loss") == pytest.approx(metrics(one, "loss"), abs=1e-4)
+    assert metrics(tmp_path, "loss") == pytest.approx(metrics(tmp_path / "one", "loss"), abs=0.02)
+    assert list(metrics(tmp_path, "loss")) == list(range(1, 11))
 
 
 def test_the_automatic_microbatch_fits_and_is_not_timid():
@@ -73,7 +127,7 @@ def test_the_automatic_microbatch_fits_and_is_not_timid():
         max(0, torch.cuda.mem_get_info()[0] - left), dtype=torch.uint8, device="cuda"
     )
 
-    trainer.fit_microbatch(seq_len=512, most_rows=128)
+    trainer.fit_microbatch(512, most_rows=128)
     torch.cuda.reset_peak_memory_stats()
     for step in (1, 2):
         trainer.step(sample_batch(trainer.built.model, rows=128, length=512), step, 1.0)

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+import torch.nn.functional as F
 
 from trainwright.train.checkpoint.load import MODEL, load_tensors, stored_shapes
 from trainwright.train.config import from_dict
@@ -18,6 +19,7 @@ SETTINGS = {
     "qwen3": {**_LLAMA, "head_dim": 16, "tie_word_embeddings": True},
     "gemma2": {**_LLAMA, "head_dim": 16, "sliding_window": 8},
     "phi": {**_LLAMA, "num_key_value_heads": 2},  # Its head has a bias.
+    "mistral": {**_LLAMA, "sliding_window": 8},
     "mixtral": {**_LLAMA, "num_local_experts": 3},
 }
 WITH_DROPOUT = {"type": "gpt2", "settings": {**_WIDTH, "n_positions": 64}}
@@ -60,6 +62,21 @@ def config(examples="unused.jsonl", **sections):
         merges = name != "model" and isinstance(fields.get(name), dict)
         fields[name] = {**fields[name], **section} if merges else section
     return from_dict(fields)
+
+
+def gradient_error(trainer, stock, batch):
+    """How far the trainer's gradient is from that of `stock`, given each example by itself."""
+    trainer.parallel.backward(trainer._loss_of(batch), 1.0, is_last=True)
+    for example in batch.examples:
+        inputs, targets = (torch.tensor(ids).long() for ids in (example.inputs, example.targets))
+        positions = {"position_ids": torch.arange(len(inputs))[None] + example.position}
+        logits = stock(inputs[None], **(positions if example.position else {})).logits[0]
+        F.cross_entropy(logits, targets, reduction="sum").backward()
+    ours, theirs = (
+        torch.cat([weight.grad.cpu().flatten() for weight in model.parameters()])
+        for model in (trainer.built.model, stock)
+    )
+    return float((ours - theirs).norm() / theirs.norm())
 
 
 def stored_tensors(checkpoint, prefix=""):

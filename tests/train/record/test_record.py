@@ -52,31 +52,35 @@ def test_a_resume_drops_later_lines_and_a_torn_one(resumed, kept, tmp_path):
 
 def test_a_log_gets_a_line_every_ten_seconds():
     log = io.StringIO()
-    progress = Progress(115, log, clock=itertools.count().__next__)
+    progress = Progress(115, 1000, log, clock=itertools.count().__next__)
     progress.start(100, tokens=5000)
 
     for done in range(1, 16):
-        progress.advance(100 + done, 5000 + 2000 * done, 1.5)
+        progress.advance(100 + done, 5000 + 2000 * done, 420, 1.5)
 
     assert log.getvalue().splitlines() == [
-        "step 101/115  loss 1.5000  2,000 tokens/s  14 s left",
-        "step 111/115  loss 1.5000  2,000 tokens/s  4 s left",
-        "step 115/115  loss 1.5000  2,000 tokens/s  0 s left",
+        "step 101/115  loss 1.5000  2,000 tokens/s  MFU 42%  14 s left",
+        "step 111/115  loss 1.5000  2,000 tokens/s  MFU 42%  4 s left",
+        "step 115/115  loss 1.5000  2,000 tokens/s  MFU 42%  0 s left",
     ]
 
 
 def test_a_terminal_keeps_one_live_line_below_what_is_said():
     terminal = Terminal()
-    progress = Progress(2, terminal, clock=itertools.count().__next__)
+    progress = Progress(2, 100, terminal, clock=itertools.count().__next__)
     progress.start(0, 0)
 
-    progress.advance(1, 10, 2.0)
+    progress.advance(1, 10, 9, 2.0)
     progress.say("held-out \x1b[2Jloss", step=1)
-    progress.advance(2, 20, 1.0)
+    progress.advance(2, 20, 7, 1.0)
     progress.close()
 
     screen = [line.rpartition("\r\x1b[K")[2] for line in terminal.getvalue().split("\n")]
-    assert screen == ["step 1/2  held-out loss", "step 2/2  loss 1.0000  10 tokens/s  0 s left", ""]
+    assert screen == [
+        "step 1/2  held-out loss",
+        "step 2/2  loss 1.0000  10 tokens/s  MFU 7%  0 s left",
+        "",
+    ]
 
 
 def test_tensorboard_forgets_the_steps_after_the_checkpoint(tmp_path):

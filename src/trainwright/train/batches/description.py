@@ -28,6 +28,8 @@ class Description:
     task: Literal["pretrain", "finetune"]
     layout: str
     seq_len: int
+    longest: int
+    is_uneven: bool
     samples: int
     held_out: int
     pace: Pace
@@ -58,6 +60,8 @@ def describe(
         task="finetune" if splits.finetuning else "pretrain",
         layout=format_list(dict.fromkeys(part.reader.layout for part in mix.parts)),
         seq_len=splits.seq_len,
+        longest=splits.longest,
+        is_uneven=splits.is_uneven,
         samples=mix.size,
         held_out=sum(held.size for held in splits.evaluation.values()),
         pace=splits.pace,

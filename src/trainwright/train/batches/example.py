@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ class Example:
     inputs: Tokens
     targets: Tokens
     """What each input predicts, or IGNORE."""
+    position: int = 0
+    """Of the first input."""
 
     @classmethod
     def of(cls, name: str, tokens: Tokens, trained: NDArray[np.bool_] | None = None) -> Example:
@@ -38,6 +41,15 @@ class Example:
     def masked_after(self, tokens: Sequence[int]) -> Example:
         """With nothing predicted where the input is one of `tokens`."""
         return replace(self, targets=np.where(np.isin(self.inputs, tokens), IGNORE, self.targets))
+
+    def documents(self, *, after: int | None, before: int | None) -> list[Example]:
+        """Cut at these tokens. Every input keeps its target and its position."""
+        is_start = (self.inputs[:-1] == after) | (self.inputs[1:] == before)
+        bounds = [0, *(np.flatnonzero(is_start) + 1).tolist(), len(self)]
+        return [
+            Example(self.name, self.inputs[start:stop], self.targets[start:stop], start)
+            for start, stop in pairwise(bounds)
+        ]
 
     @property
     def loss_tokens(self) -> int:

@@ -58,7 +58,7 @@ class Feed:
         self._splits = splits = Splits(config, tokenizer)
         self.seq_len, self.pace, self.stop_tokens = splits.seq_len, splits.pace, splits.stop_tokens
         self.steps_per_epoch = splits.steps_per_epoch
-        self.packable = any(part.reader.is_uneven for part in splits.train.parts)
+        self.packable, self.longest = splits.is_uneven, splits.longest
         self._shuffle = self._new_shuffle() if state is None else self._resumed_shuffle(state)
         if tokenizer is not None and splits.uses_template and not tokenizer.chat_template:
             tokenizer.chat_template = CHATML
@@ -134,8 +134,8 @@ class Feed:
         return np.array(self._ranks.positions(start, stop), np.int64)
 
     def _batches(self, mix: Mix, steps: Iterator[Ids], packed: bool) -> Batches:
-        pack_to = self.seq_len if packed and self.packable else 0
-        return prefetch(collate(each, pack_to=pack_to) for each in self._read(mix, steps))
+        packed &= self.packable
+        return prefetch(collate(each, packed=packed) for each in self._read(mix, steps))
 
     def _read(self, mix: Mix, steps: Iterator[Ids]) -> Iterator[list[Example]]:
         upcoming = deque(itertools.islice(steps, _STEPS_FETCHED_AHEAD))
@@ -144,5 +144,7 @@ class Feed:
             examples = mix.read(upcoming.popleft())
             if self._vocab_size is not None:
                 require_known_tokens(examples, self._vocab_size)
+            if boundary := self._splits.boundary:
+                examples = [part for each in examples for part in each.documents(**vars(boundary))]
             yield examples
             upcoming.extend(itertools.islice(steps, 1))

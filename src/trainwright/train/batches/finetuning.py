@@ -18,6 +18,7 @@ class Examples(Reader):
         self.corpus, self._seq_len, self._keep_tail = corpus, seq_len, keep_tail
         self.layout, self.identity = format_list(corpus.layouts), corpus.digest
         self._lengths = np.minimum(corpus.lengths, seq_len)
+        self.longest = int(self._lengths.max(initial=1))
         self._loss_tokens = corpus.loss_tokens.copy()
         is_long = corpus.lengths > seq_len
         for sequence in np.flatnonzero(is_long).tolist():

@@ -14,7 +14,7 @@ from trainwright.train.batches.mix import Mix, evaluation_mix, training_mix
 from trainwright.train.batches.opening import open_parts
 from trainwright.train.batches.reader import Part, source_name
 from trainwright.train.batches.sources import resolve, validation_beside
-from trainwright.train.config.schema import Config, Data, Source
+from trainwright.train.config.schema import Boundary, Config, Data, Source
 from trainwright.train.schedule import Pace
 
 if TYPE_CHECKING:
@@ -38,10 +38,20 @@ class Splits:
             train, held_out = _hold_out(train, data)
         self.train = training_mix(train, data)
         self.evaluation = _by_label(held_out, config.evaluation.samples)
+        self.boundary = None if self.finetuning else _boundary(data, self.encoder)
 
     @property
     def finetuning(self) -> list[Examples]:
         return [part.reader for part in self.train.parts if isinstance(part.reader, Examples)]
+
+    @property
+    def is_uneven(self) -> bool:
+        return bool(self.boundary) or any(part.reader.is_uneven for part in self.train.parts)
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest example that is trained on."""
+        return max((examples.longest for examples in self.finetuning), default=self.seq_len)
 
     @property
     def uses_template(self) -> bool:
@@ -82,6 +92,19 @@ def _eval_sources(data: Data, train: list[Source]) -> list[Source]:
     if data.eval or data.holdout != "auto":
         return [resolve(source) for source in data.eval]
     return list(filter(None, map(validation_beside, train)))
+
+
+def _boundary(data: Data, encoder: Encoder | None) -> Boundary | None:
+    wanted = data.isolate_documents
+    if wanted not in (True, Boundary()):
+        return wanted if isinstance(wanted, Boundary) else None
+    if not (encoder and encoder.eos):
+        raise TrainwrightError(
+            "data.isolate_documents needs a tokenizer with an EOS token to find the documents by",
+            cause="config-invalid",
+            fix="name the token's id: data.isolate_documents.after=ID",
+        )
+    return Boundary(after=encoder.eos[0])
 
 
 def _require_samples(part: Part, seq_len: int) -> None:

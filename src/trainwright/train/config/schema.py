@@ -115,6 +115,14 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Boundary:
+    """The token ids at which one document of a row gives way to the next."""
+
+    after: Whole | None = None
+    before: Whole | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Data:
     shorthand: ClassVar[str] = "train"
 
@@ -136,6 +144,8 @@ class Data:
     # Pretraining.
     mask_eos_loss: bool = False  # No loss where the input token ends a document.
     mask_pad_loss: bool = False  # No loss where a stored token is the tokenizer's pad token.
+    # Attention stays within each document of a row. true: they end with the tokenizer's EOS.
+    isolate_documents: Boundary | bool = False
     # Megatron sources get weights p^alpha * (1 - p), p being their share of the documents.
     document_weighting: NonNegative | None = None
 
@@ -180,6 +190,11 @@ class Optimizer:
     decay: Literal["matrices", "all"] = "matrices"  # `matrices` spares biases and norms.
     clip: Positive | None = 1.0  # The largest global L2 norm of the gradients.
     groups: tuple[ParameterGroup, ...] = ()
+
+    @property
+    def moments(self) -> int:
+        """The fp32 values that it keeps for each trained one."""
+        return 1 if self.name == "lion" else 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,12 +29,12 @@ def blame(
 
     `kept` is the latest checkpoint, and `is_saved` says that it holds the present weights.
     """
-    examples = [example for row in batch.rows for example in row]
+    examples = batch.examples
     losses = trainer.measure([collate([example]) for example in examples])
     own = [e.name for e, loss in zip(examples, losses, strict=True) if not math.isfinite(loss)]
     failing, everyone = world.gather(own), world.gather(batch.samples)
     suspects = failing if any(failing) else everyone
-    names = [name for names in suspects for name in names]
+    names = list(dict.fromkeys(name for names in suspects for name in names))
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     seen = f"one at a time, {sum(map(len, failing))} of its {sum(map(len, everyone))} samples fail"
     fixes = ["look at these samples"] if suspects != everyone else []

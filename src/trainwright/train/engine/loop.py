@@ -84,7 +84,7 @@ class Loop:
 
     def _train(self) -> None:
         self.recorder.start(self.step, self.tokens)
-        batches = self.feed.training(self.step, packed=self.trainer.packs)
+        batches = self.feed.training(self.step, packed=self.trainer.paths.packs)
         with closing(batches):
             while self.step < self.timeline.total and not self._must_stop():
                 if self._owes_save:
@@ -112,12 +112,13 @@ class Loop:
             lr=self.config.optimizer.lr * factor,
             tokens=self.tokens,
             norm=result.gradient_norm,
+            flops=result.flops,
         )
 
     def _evaluate_if_due(self) -> None:
         if not self.timeline.evaluates_at(self.step):
             return
-        sets = self.feed.evaluation(packed=self.trainer.packs)
+        sets = self.feed.evaluation(packed=self.trainer.paths.packs)
         totals = {label: self._evaluate(batches) for label, batches in sets.items()}
         targets = sum(count for _, count in totals.values())
         if targets and not self.stop_signal:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from trainwright.findings import TrainwrightError
+from trainwright.findings.text import format_bytes
 from trainwright.train.world import World
 
 _MOST_GPU_TOKENS = 65536
@@ -28,9 +30,9 @@ def cpu_microbatch_tokens(activations_per_token: int) -> int:
 
 
 def fit_gpu_rows(
-    try_rows: Callable[[int], object], world: World, *, reserve: int, most: int, seq_len: int
+    try_rows: Callable[[int], object], world: World, *, reserve: int, most: int, length: int
 ) -> int:
-    """The most rows that a pass can take while `reserve` bytes stay free, on every rank."""
+    """The most rows that a pass can take beside the optimizer's `reserve` bytes, on every rank."""
     device = world.device
 
     def spare_after(rows: int) -> float:
@@ -39,10 +41,20 @@ def fit_gpu_rows(
             try_rows(rows)
         free, _ = torch.cuda.mem_get_info(device)
         usable = (free + torch.cuda.memory_reserved(device)) * _USABLE_SHARE
-        return min(world.share(usable - reserve - torch.cuda.max_memory_allocated(device))[0])
+        return min(world.share(usable - torch.cuda.max_memory_allocated(device))[0])
 
-    try_rows(1)  # From now on the gradients are there, as in all but a step's first pass.
-    rows = grow_rows(spare_after, min(most, max(1, _MOST_GPU_TOKENS // seq_len)))
+    try:
+        ballast = torch.empty(reserve, dtype=torch.uint8, device=device)
+        try_rows(1)  # From now on the gradients are there, as in all but a step's first pass.
+        rows = grow_rows(spare_after, min(most, max(1, _MOST_GPU_TOKENS // length)))
+    except torch.OutOfMemoryError as error:
+        raise TrainwrightError(
+            f"the GPU has no room for a sequence of {length:,} tokens beside the weights, their "
+            f"gradients and {format_bytes(reserve)} of optimizer state",
+            cause="gpu-oom",
+            fix="see whether other processes use it; `--dry-run` names the cheapest change that fits",
+        ) from error
+    del ballast
     torch.cuda.empty_cache()
     return rows
 

@@ -60,19 +60,18 @@ class Optimizer:
     def state_bytes(self, *, local: bool) -> int:
         """Once the first step has made it: on this rank, or on all together."""
         tensors = map(_local, self._parameters.values()) if local else self._parameters.values()
-        return (1 if self._settings.name == "lion" else 2) * 4 * sum(map(torch.numel, tensors))
+        return self._settings.moments * 4 * sum(map(torch.numel, tensors))
 
-    def gradient_norm(self) -> float:
-        """Over all shards, so it is the same on every rank."""
-        norm = torch.nn.utils.get_total_norm(self._gradients())
-        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+    def local_gradient_norm(self) -> Tensor:
+        """Of this rank's shards. It stays on the device."""
+        return torch.nn.utils.get_total_norm(self._gradients())
 
     def step(self, *, lr_factor: float, norm: float, loss_scale: float) -> None:
         """`norm` is that of the gradients once they are divided by `loss_scale`."""
         clip = self._settings.clip
         factor = (clip / (norm + 1e-6) if clip and norm > clip else 1.0) / loss_scale
         if factor != 1:
-            torch._foreach_mul_(list(map(_local, self._gradients())), factor)
+            torch._foreach_mul_(self._gradients(), factor)
         for group in self._inner.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
         self._inner.step()
@@ -99,7 +98,7 @@ class Optimizer:
         load_tensors(checkpoint, self.tensors())
 
     def _gradients(self) -> list[Tensor]:
-        return [p.grad for p in self._parameters.values() if p.grad is not None]
+        return [_local(p.grad) for p in self._parameters.values() if p.grad is not None]
 
 
 def _groups(settings: schema.Optimizer, parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:

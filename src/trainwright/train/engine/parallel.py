@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -19,7 +21,7 @@ from trainwright.train.config import Config
 from trainwright.train.config.schema import Dtype
 from trainwright.train.engine.precision import DTYPES
 from trainwright.train.model.architecture import blocks
-from trainwright.train.world import World
+from trainwright.train.world import TIMEOUT, World
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -52,8 +54,10 @@ class Single:
     def __init__(self, config: Config, world: World, dtype: Dtype) -> None:
         self._config = config
         self._world = world
+        self.replicas = world.size  # The ranks that hold each gradient.
+        # Each weight is used once, and the cache would keep the copies that recomputation frees.
         self._autocast = partial(
-            torch.autocast, world.device.type, DTYPES[dtype], enabled=dtype != "fp32"
+            torch.autocast, world.device.type, DTYPES[dtype], dtype != "fp32", cache_enabled=False
         )
 
     def take_block(self, block: nn.Module) -> None:
@@ -117,6 +121,7 @@ class Sharded(Single):
         super().__init__(config, world, dtype)
         mesh = _mesh(config, world)
         self.name = "FSDP2" if mesh.ndim == 1 else "FSDP2, {} groups of {}".format(*mesh.shape)
+        self.replicas = world.size // mesh.shape[-1]
         policy = MixedPrecisionPolicy(
             param_dtype=DTYPES[config.precision.gather or dtype],
             reduce_dtype=DTYPES[config.precision.reduce],
@@ -174,5 +179,11 @@ def _mesh(config: Config, world: World) -> DeviceMesh:
         )
     if group == world.size:
         return init_device_mesh(world.device.type, (group,))
-    shape = (world.size // group, group)
-    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+    # The groups that torch would make for the mesh time out after its default of 10 minutes.
+    ranks = np.arange(world.size).reshape(-1, group)
+    groups = [
+        dist.new_subgroups_by_enumeration(axis.tolist(), timeout=TIMEOUT)[0]  # type: ignore[no-untyped-call]
+        for axis in (ranks.T, ranks)
+    ]
+    names = ("replicate", "shard")
+    return DeviceMesh.from_group(groups, world.device.type, ranks.tolist(), mesh_dim_names=names)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import gc
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from trainwright.findings import Finding, Fix, TrainwrightError
-from trainwright.findings.text import printable
+from trainwright.findings.text import format_list, printable
 from trainwright.launch import report_finding
 from trainwright.train.batches.feed import Feed
 from trainwright.train.checkpoint.folder import (
@@ -30,6 +32,7 @@ from trainwright.train.checkpoint.resume import (
 from trainwright.train.checkpoint.state import RunState
 from trainwright.train.config import Config
 from trainwright.train.config.tokenizer import open_tokenizer
+from trainwright.train.engine.flops import measured_peak, published_peak
 from trainwright.train.engine.loop import Loop
 from trainwright.train.engine.memory import keep_freed_memory
 from trainwright.train.engine.precision import DTYPES
@@ -75,9 +78,13 @@ def train_rank(config: Config, out: Path, world: World, requests: Requests) -> E
     if world.leads:
         _require_room(config, out, trainer, saves=timeline.saves_after(step))
         resumed = step if resume else None
-        recorder = LeadRecorder(config, out, total=timeline.total, resumed=resumed, warn=warn)
+        peak, source = _peak(world.device, DTYPES[trainer.dtype])
+        recorder = LeadRecorder(
+            config, out, total=timeline.total, resumed=resumed, peak=peak * world.size, warn=warn
+        )
+        for line in _announcement(trainer, feed, world, resume, peak=f"{source} {_rate(peak)}"):
+            recorder.say(line)
     with recorder:
-        _announce(recorder, trainer, feed, world, resume)
         loop = Loop(
             config=config,
             out=out,
@@ -131,7 +138,7 @@ def _make_ready(
         trainer.microbatch_tokens = config.batch.micro * feed.seq_len
     else:  # On a resume too, which may be on another card.
         samples = feed.pace.samples_per_step or config.batch.size
-        trainer.fit_microbatch(feed.seq_len, most_rows=math.ceil(samples / world.size))
+        trainer.fit_microbatch(feed.longest, most_rows=math.ceil(samples / world.size))
     if resume:
         trainer.restore(resume.checkpoint, resume.state)
     elif config.model.weights:
@@ -166,22 +173,37 @@ def _require_room(config: Config, out: Path, trainer: Trainer, *, saves: int) ->
     )
 
 
-def _announce(
-    recorder: Recorder, trainer: Trainer, feed: Feed, world: World, resume: Resume | None
-) -> None:
-    say = recorder.say
+def _peak(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
+    """What one rank's MFU is a share of, and where that figure is from."""
+    if device.type == "cuda" and (peak := published_peak(torch.cuda.get_device_name(), dtype)):
+        return peak, "the card's published"
+    return measured_peak(device, dtype), "a matrix product's measured"
+
+
+def _rate(flops: float) -> str:
+    return f"{flops / 1e12:,.0f} TFLOP/s" if flops >= 1e13 else f"{flops / 1e9:,.0f} GFLOP/s"
+
+
+def _announcement(
+    trainer: Trainer, feed: Feed, world: World, resume: Resume | None, *, peak: str
+) -> Iterator[str]:
     ranks = f" on {world.size} ranks" if world.size > 1 else ""
-    tokens = max(trainer.microbatch_tokens, feed.seq_len)
-    say(
+    tokens = max(trainer.microbatch_tokens, feed.longest)
+    yield (
         f"training in {trainer.dtype} on {world.device.type}: "
         f"{trainer.parallel.name}{ranks}, at most {tokens:,} tokens a pass"
     )
-    if not trainer.chunks_loss:
-        say("this model's logits are not those of a linear head, so the loss is not chunked")
-    if feed.packable and not trainer.packs:
-        say("packed examples would see each other in this model, so they are padded instead")
+    attention, fused = trainer.paths.attention, trainer.fused
+    means = "a document at a time" if attention else "as the model has it"
+    means = f"by {attention.kernel.name}" if attention and attention.kernel else means
+    layers = (f"; {format_list(sorted(kinds))} by {name}" for name, kinds in fused.used.items())
+    yield f"attention {means}{''.join(layers)}"
+    yield from trainer.paths.fallbacks
+    for name, kinds in fused.failed.items():
+        yield f"{format_list(sorted(kinds))} by {name} failed the self-test, and so by PyTorch"
+    yield f"MFU is the share of {peak} a rank"
     if resume:
-        say(f"resuming from {_shown(resume.checkpoint)}")
+        yield f"resuming from {_shown(resume.checkpoint)}"
 
 
 def _shown(path: Path) -> Path:

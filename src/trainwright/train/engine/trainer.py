@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,14 +19,17 @@ from trainwright.train.checkpoint.load import load_weights, model_tensors
 from trainwright.train.checkpoint.state import RunState
 from trainwright.train.config import Config
 from trainwright.train.engine.answers import generate
-from trainwright.train.engine.loss import chunked_loss, plain_loss
+from trainwright.train.engine.flops import Flops
+from trainwright.train.engine.loss import CPU_CHUNK, GPU_CHUNK, chunked_loss, plain_loss
 from trainwright.train.engine.memory import cpu_microbatch_tokens, fit_gpu_rows
 from trainwright.train.engine.optimizer import Optimizer
-from trainwright.train.engine.parallel import choose_parallelism, wrap_blocks
+from trainwright.train.engine.parallel import Single, choose_parallelism, wrap_blocks
 from trainwright.train.engine.precision import DTYPES, LossScale, choose_dtype
-from trainwright.train.engine.selftest import can_chunk_loss, can_pack, sample_batch
+from trainwright.train.engine.selftest import Paths, SelfTest, Test, sample_batch
+from trainwright.train.kernels.functions import functions_for
+from trainwright.train.kernels.layers import Fused, follow_autocast, fuse_gelu, fuse_layers
 from trainwright.train.model.architecture import blocks
-from trainwright.train.model.build import build_model
+from trainwright.train.model.build import Built, build_model
 from trainwright.train.world import World
 
 if TYPE_CHECKING:
@@ -39,6 +43,7 @@ class Step:
     loss: float
     gradient_norm: float
     tokens: int
+    flops: float
     has_bad_gradient: bool
     """It is not finite, and no lower loss scale can mend that."""
 
@@ -59,15 +64,13 @@ class Trainer:
         # H100s and later prefer cuDNN's attention, which builds a plan for every new shape.
         torch.backends.cuda.enable_cudnn_sdp(not wants_packing)
         self.dtype = choose_dtype(config.precision, world.device)
-        self.parallel = choose_parallelism(config, world, self.dtype)
-        self.built = build_model(
-            config,
-            tokenizer,
-            device=world.device,
-            frozen_dtype=DTYPES["bf16" if self.dtype == "bf16" else "fp32"],
-            on_block=self.parallel.take_block,
-        )
+        self._chunk = CPU_CHUNK if world.device.type == "cpu" else GPU_CHUNK
+        self.parallel = self._spread()
+        self.built = self._build(tokenizer, DTYPES["bf16" if self.dtype == "bf16" else "fp32"])
         model = self.built.model
+        follow_autocast(model)
+        fuse_gelu(model)
+        self.fused = self._fuse()
         sample = sample_batch(model, rows=1, length=2).to(world.device)
         self.parallel.take_model(model, partial(plain_loss, batch=sample))
         wrap_blocks(model, config, shapes_vary=wants_packing)
@@ -76,31 +79,35 @@ class Trainer:
         self.optimizer = Optimizer(config.optimizer, self.weights)
         self._zero_gradients()
         self.loss_scale = LossScale(config.precision.loss_scale) if self.dtype == "fp16" else None
-        self.chunks_loss = self._passes(can_chunk_loss)
-        self.packs = wants_packing and self._passes(can_pack)
-        vocabulary, width = next(model.get_input_embeddings().parameters()).shape
-        logits = 0 if self.chunks_loss else vocabulary
-        self.microbatch_tokens = cpu_microbatch_tokens(width * len(blocks(model)) + logits)
+        self.paths = self._choose_paths(wants_packing=wants_packing)
+        self._flops = Flops(model)
+        self.microbatch_tokens = cpu_microbatch_tokens(self._activations_per_token())
 
-    def fit_microbatch(self, seq_len: int, most_rows: int) -> None:
-        """On a GPU, take as many rows at a time as its memory allows."""
+    def fit_microbatch(self, length: int, most_rows: int) -> None:
+        """On a GPU, take as many sequences of `length` at a time as its memory allows."""
 
         def try_rows(rows: int) -> None:
-            batch = sample_batch(self.built.model, rows=rows, length=seq_len, packed=self.packs)
+            batch = sample_batch(
+                self.built.model, rows=rows, length=length, packed=self.paths.packs
+            )
             with torch.compiler.set_stance("force_eager"):
                 self.parallel.backward(self._loss_of(batch), 0.0, is_last=True)
 
-        if self._world.device.type == "cuda":
+        if self._world.device.type != "cuda":
+            return
+        self.microbatch_tokens = length
+        if most_rows > 1:
             reserve = self.optimizer.state_bytes(local=True)
-            self.microbatch_tokens = seq_len * fit_gpu_rows(
-                try_rows, self._world, reserve=reserve, most=most_rows, seq_len=seq_len
+            self.microbatch_tokens *= fit_gpu_rows(
+                try_rows, self._world, reserve=reserve, most=most_rows, length=length
             )
             self._zero_gradients()
 
     def step(self, batch: Batch, number: int, lr_factor: float) -> Step:
         """Each trained token weighs the same, whichever microbatch and rank it falls to.
 
-        Nothing is updated unless the loss and the gradient are finite.
+        Nothing is updated unless the loss and the gradient are finite. Reading those two is the
+        one time that the host waits for the device.
         """
         world = self._world
         # Dropout depends on nothing that a checkpoint would have to hold.
@@ -108,33 +115,42 @@ class Trainer:
         torch.default_generator.manual_seed(seed.item())
         if world.device.type == "cuda":
             torch.cuda.manual_seed(seed.item())
-        parts = self._in_step(batch.split(self.microbatch_tokens))
-        tokens, targets = map(sum, world.share(batch.tokens, batch.loss_tokens))
+        parts = batch.split(self.microbatch_tokens)
+        counts, *sums = world.share(
+            len(parts), batch.tokens, batch.loss_tokens, self._flops.of(batch)
+        )
+        parts = self._in_step(parts, counts)
+        tokens, targets, flops = map(sum, sums)
         scale = self.loss_scale.value if self.loss_scale else 1.0
         weight = scale * world.size / max(1, targets)
         own_losses = [
             self.parallel.backward(self._loss_of(part), weight, is_last=index == len(parts))
             for index, part in enumerate(parts, start=1)
         ]
-        loss = sum(world.share(_total(own_losses))[0]) / max(1, targets)
-        norm = self.optimizer.gradient_norm() / scale
+        own = torch.stack(own_losses).double().sum(), self.optimizer.local_gradient_norm().double()
+        losses, norms = world.share(*self._read(torch.stack(own)))
+        loss = sum(losses) / max(1, targets)
+        norm = math.hypot(*norms) / math.sqrt(self.parallel.replicas) / scale
         if math.isfinite(loss) and math.isfinite(norm):
             self.optimizer.step(lr_factor=lr_factor, norm=norm, loss_scale=scale)
         self._zero_gradients()
-        return Step(loss, norm, int(tokens), has_bad_gradient=not self._accepts(norm))
+        return Step(loss, norm, int(tokens), flops, has_bad_gradient=not self._accepts(norm))
 
     def measure(self, parts: Sequence[Batch]) -> list[float]:
         """The summed loss of each of this rank's `parts`."""
+        counts = self._world.share(len(parts))[0] if self.parallel.in_step else []
         with self.parallel.inference() as run:
-            losses = [run(self._loss_of(part)) for part in self._in_step(parts)]
-        return [float(loss) for loss in losses[: len(parts)]]
+            losses = [run(self._loss_of(part)) for part in self._in_step(parts, counts)]
+        return self._read(torch.stack(losses))[: len(parts)] if losses else []
 
     def answer(self, tokenizer: PreTrainedTokenizerBase, questions: list[Question]) -> list[str]:
         """Meaningful on rank 0 alone."""
         in_step = self.parallel.in_step
         if not in_step and not self._world.leads:
             return []
-        with self.parallel.inference() as run:
+        attention = self.paths.attention
+        own_attention = attention.removed(self.built.model) if attention else nullcontext()
+        with own_attention, self.parallel.inference() as run:
             answers: list[str] = run(
                 lambda model: generate(model, tokenizer, questions, in_step=in_step)
             )
@@ -157,21 +173,52 @@ class Trainer:
         if self.loss_scale and state.loss_scale:
             self.loss_scale = LossScale(**state.loss_scale)
 
-    def _passes(self, test: Callable[..., bool]) -> bool:
+    def _spread(self) -> Single:
+        return choose_parallelism(self._config, self._world, self.dtype)
+
+    def _build(self, tokenizer: PreTrainedTokenizerBase | None, frozen: torch.dtype) -> Built:
+        return build_model(
+            self._config,
+            tokenizer,
+            device=self._world.device,
+            frozen_dtype=frozen,
+            on_block=self.parallel.take_block,
+        )
+
+    def _fuse(self) -> Fused:
+        if self._config.compile:  # The compiler fuses these layers, and their neighbours too.
+            return Fused()
+        return fuse_layers(self.built.model, list(functions_for(self._world.device)), self._like())
+
+    def _choose_paths(self, *, wants_packing: bool) -> Paths:
+        def passes(test: Test) -> bool:
+            with self.parallel.inference() as run:
+                return all(self._world.share(run(test))[0])
+
         gathers = self._config.precision.gather if self.parallel.in_step else None
         tolerance = 1e-3 if {self.dtype, gathers or self.dtype} == {"fp32"} else 0.1
-        with self.parallel.inference() as run:
-            passed = run(partial(test, device=self._world.device, tolerance=tolerance))
-        return all(self._world.share(passed)[0])
+        tests = SelfTest(self.built.model, self._like(), tolerance, passes)
+        return tests.choose(wants_packing=wants_packing)
+
+    def _read(self, values: torch.Tensor) -> list[float]:
+        return values.tolist()
+
+    def _like(self) -> torch.Tensor:
+        return torch.empty(0, dtype=DTYPES[self.dtype], device=self._world.device)
+
+    def _activations_per_token(self) -> int:
+        model = self.built.model
+        vocabulary, width = next(model.get_input_embeddings().parameters()).shape
+        return width * len(blocks(model)) + (0 if self.paths.chunks_loss else vocabulary)
 
     def _loss_of(self, batch: Batch) -> partial[torch.Tensor]:
-        loss = chunked_loss if self.chunks_loss else plain_loss
-        return partial(loss, batch=batch.to(self._world.device))
+        loss = partial(chunked_loss, chunk=self._chunk) if self.paths.chunks_loss else plain_loss
+        return partial(loss, batch=batch.to(self._world.device), attention=self.paths.attention)
 
-    def _in_step(self, parts: Sequence[Batch]) -> list[Batch]:
+    def _in_step(self, parts: Sequence[Batch], counts: Sequence[float]) -> list[Batch]:
         """Under FSDP, a rank with fewer parts than another makes up the number with empty ones."""
-        most = max(self._world.share(len(parts))[0]) if self.parallel.in_step else len(parts)
-        return [*parts, *(collate([]) for _ in range(int(most) - len(parts)))]
+        missing = int(max(counts)) - len(parts) if self.parallel.in_step else 0
+        return [*parts, *(collate([]) for _ in range(missing))]
 
     def _accepts(self, norm: float) -> bool:
         """In fp16 an overflow only costs the step, for as long as the scale can come down."""
@@ -183,7 +230,3 @@ class Trainer:
 
     def _zero_gradients(self) -> None:
         self.optimizer.zero_gradients(free=self.parallel.frees_gradients)
-
-
-def _total(losses: Iterable[torch.Tensor]) -> float:
-    return float(torch.stack(list(losses)).double().sum())

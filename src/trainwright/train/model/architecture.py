@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -78,19 +79,26 @@ def skeleton(architecture: PreTrainedConfig, *, trust_remote_code: bool) -> PreT
     return model
 
 
-def count_parameters(
-    config: Config, tokenizer: PreTrainedTokenizerBase | None = None
-) -> ParameterCount:
-    """Loads no weights. Raises what building the model would raise."""
+def outline(config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:
+    """The model as it will be trained, with its adapter and its frozen parts, but no weights."""
     wanted = config.model
     architecture = model_config(config, tokenizer)
     architecture.get_text_config().vocab_size = embedding_rows(wanted, architecture, tokenizer)
     model = skeleton(architecture, trust_remote_code=wanted.trust_remote_code)
-    total = sum(parameter.numel() for parameter in model.parameters())
     if wanted.lora:
         with torch.device("meta"):
             add_adapter(model, wanted.lora)
     freeze(model, wanted.freeze)
+    return model
+
+
+def count_parameters(
+    config: Config, tokenizer: PreTrainedTokenizerBase | None = None
+) -> ParameterCount:
+    """Loads no weights. Raises what building the model would raise."""
+    bare = replace(config, model=replace(config.model, lora=None, freeze=()))
+    total = sum(parameter.numel() for parameter in outline(bare, tokenizer).parameters())
+    model = outline(config, tokenizer)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for group in config.optimizer.groups:
         _matching(list(trained), group.match, "optimizer.groups: no trained")
@@ -108,9 +116,13 @@ def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
 
 def blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers: what is sharded, recomputed and compiled one at a time."""
+    return list(block_stack(model))
+
+
+def block_stack(model: nn.Module) -> nn.ModuleList:
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(
-        max(stacks, key=lambda stack: sum(map(torch.numel, stack.parameters())), default=[])
+    return max(
+        stacks, key=lambda stack: sum(map(torch.numel, stack.parameters())), default=nn.ModuleList()
     )
 
 

@@ -16,7 +16,6 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from trainwright.train.config import Config
 from trainwright.train.config.schema import Model
@@ -72,7 +71,6 @@ def build_model(
         if wanted.lora.adapter:
             load_adapter_weights(adapted, wanted.lora.adapter)
     freeze(model, wanted.freeze)
-    _fuse_activations(model)
 
     def place(part: set[nn.Module]) -> None:
         if is_blank:
@@ -136,22 +134,15 @@ def _recompute_rounded_buffers(model: PreTrainedModel) -> None:
 def _move(part: set[nn.Module], device: torch.device, frozen_dtype: torch.dtype) -> None:
     for module in part:
         for tensor in own_tensors(module):
-            is_frozen_matrix = (
-                isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim > 1
-            )
-            dtype = frozen_dtype if is_frozen_matrix else torch.float32
             # A copy, so that the model's files can change or go while it trains.
-            tensor.data = tensor.data.to(
-                device, dtype if tensor.is_floating_point() else None, copy=True
-            )
+            tensor.data = tensor.data.to(device, stored_dtype(tensor, frozen_dtype), copy=True)
 
 
-def _fuse_activations(model: nn.Module) -> None:
-    """transformers spells tanh GELU in eight operations, and keeps most results for backward."""
-    for module in list(model.modules()):
-        for name, child in module.named_children():
-            if type(child) in (NewGELUActivation, FastGELUActivation):
-                setattr(module, name, nn.GELU(approximate="tanh"))
+def stored_dtype(tensor: torch.Tensor, frozen_dtype: torch.dtype) -> torch.dtype:
+    if not tensor.is_floating_point():
+        return tensor.dtype
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return frozen_dtype if is_frozen and tensor.ndim > 1 else torch.float32
 
 
 def _leaves_base_unchanged(wanted: Model, adapter: PeftConfig) -> bool:

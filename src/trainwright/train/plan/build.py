@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from trainwright.findings import Finding, TrainwrightError
@@ -17,7 +18,6 @@ from trainwright.train.config.trees import Tree
 from trainwright.train.plan.hub import go_offline_unless_hub_answers
 from trainwright.train.plan.judge import judge
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.memory import estimate_memory
 from trainwright.train.plan.model import Figures, Plan, Request
 from trainwright.train.plan.outputs import (
     default_out,
@@ -50,7 +50,7 @@ def make_plan(request: Request, machine: Machine) -> Plan:
     is_offline = go_offline_unless_hub_answers(reading.config)
     survey = Survey(reading.config, reading.unsound)
     if request.model and not reading.unsound:
-        chosen = choose_settings(lambda tree: _read(request, machine, tree), survey, machine)
+        chosen = choose_settings(partial(_read, request, machine), request, survey, machine)
         if chosen is not None:
             reading, survey = chosen, Survey(chosen.config, chosen.unsound)
     survey = _at_resumed_length(request, reading, survey)
@@ -77,6 +77,9 @@ def _fitted(request: Request, machine: Machine, reading: Reading, survey: Survey
         out=config.out or default_out(request, reading.config),
     )
     figures, shape = _figures(config, reading.unsound, survey), survey.shape
+    sizer = survey.sizer(config)
+    memory = sizer.memory(config, machine) if sizer else None
+    is_short = memory and machine.memory and memory.total > machine.memory
     plan = Plan(
         machine=machine,
         findings=(),
@@ -88,19 +91,20 @@ def _fitted(request: Request, machine: Machine, reading: Reading, survey: Survey
         figures=figures,
         shape=shape,
         data=survey.data,
-        memory=estimate_memory(config, shape, figures.seq_len or 0, machine) if shape else None,
+        memory=memory,
+        remedies=tuple(sizer.remedies(config, machine)) if sizer and is_short else (),
         resumes_from=latest_save(config),
     )
-    in_the_way = obstacles(config, is_complete=not (reading.unsound or survey.problems))
+    is_complete = not (reading.unsound or survey.problems)
+    in_the_way = () if machine.is_elsewhere else obstacles(config, is_complete=is_complete)
     found = [*survey.problems, *in_the_way, *adaptations, *judge(plan)]
     if not reading.config.out and not plan.resumes_from:
         found += related_runs(config, batch_follows_ranks=reading.format == "GPT-NeoX")
     if not request.out and not plan.resumes_from:
         found += respelt_run(config, is_default=not reading.config.out)
     if request.dry_run:
-        found = [
-            replace(f, severity="warning") if f.cause in _OF_THIS_MACHINE else f for f in found
-        ]
+        excused = {*_OF_THIS_MACHINE} - ({"gpu-oom"} if machine.is_elsewhere else set())
+        found = [replace(f, severity="warning") if f.cause in excused else f for f in found]
     return replace(plan, findings=(*reading.findings, *found))
 
 
@@ -123,7 +127,7 @@ def _read(request: Request, machine: Machine, settings: Tree) -> Reading:
 def _adapted(reading: Reading, machine: Machine) -> tuple[Config, list[Finding]]:
     """An imported config was written for other machines. Ours means what it says."""
     config, findings = reading.config, []
-    if reading.format == "trainwright":
+    if reading.format == "trainwright" or machine.is_elsewhere:
         return config, []
     if config.precision.dtype in ("bf16", "fp16") and not machine.gpu:
         summary = f"there is no GPU, so fp32 stands in for {config.precision.dtype}"

@@ -10,15 +10,12 @@ from trainwright.findings.text import format_bytes
 from trainwright.train.config.keys import notice
 from trainwright.train.plan.model import Plan
 
-_SMALLER = (
-    "use more GPUs with FSDP, train a LoRA adapter, recompute activations or lower the microbatch"
-)
 _SHORTER_WARMUP = {"llm-foundry": "scheduler.t_warmup=0.1dur", "trainwright": "schedule.warmup=10%"}
 _HIGHEST_RATE = 0.1  # Adam and Lion move every weight by about the rate in a step.
 
 
 def judge(plan: Plan) -> Iterator[Finding]:
-    of_size = (_too_long, _too_large, _precision)
+    of_size = (_too_long, _too_large, _untraced, _precision)
     of_schedule = (_too_fast, _under_a_step, _ends_in_warmup)
     for rule in (*of_size, *of_schedule, _idle_ranks, _data):
         yield from rule(plan)
@@ -36,18 +33,29 @@ def _too_long(plan: Plan) -> Iterator[Finding]:
 
 
 def _too_large(plan: Plan) -> Iterator[Finding]:
-    memory, available = plan.memory, plan.machine.memory
-    if memory and available and memory.total > available:
-        yield Finding(
-            "gpu-oom" if plan.machine.gpu else "host-oom",
-            f"each rank needs about {format_bytes(memory.total)}, of which "
-            f"{format_bytes(memory.state)} is for weights, gradients and the optimizer, "
-            f"and has {format_bytes(available)}",
-            # The state is counted, where the activations are only estimated.
-            severity="error" if memory.state > available else "warning",
-            confidence="likely",
-            fixes=(Fix(f"{_SMALLER}; --no-check starts regardless"),),
-        )
+    memory, machine, config = plan.memory, plan.machine, plan.config
+    if not (memory and config and machine.memory and memory.total > machine.memory):
+        return
+    # Uneven examples may never fill a pass as the trace did, and a compiler keeps less.
+    is_reached = not plan.data or not plan.data.is_uneven or memory.tokens == plan.data.longest
+    is_exact = is_reached and not (memory.untraced or config.compile)
+    is_sure = (memory.tensors if is_exact else memory.state) > machine.memory
+    yield Finding(
+        "gpu-oom" if machine.gpu else "host-oom",
+        f"each rank needs about {format_bytes(memory.total)}, of which "
+        f"{format_bytes(memory.state)} is for weights, gradients and the optimizer, "
+        f"and has {format_bytes(machine.memory)}",
+        severity="error" if is_sure else "warning",
+        confidence="likely",
+        fixes=plan.remedies,
+        notes=("--no-check starts regardless",) if is_sure and not machine.is_elsewhere else (),
+    )
+
+
+def _untraced(plan: Plan) -> Iterator[Finding]:
+    if plan.memory and (reason := plan.memory.untraced):
+        summary = f"the memory is a formula's estimate, since tracing a step failed with {reason}"
+        yield notice(summary, severity="note")
 
 
 def _precision(plan: Plan) -> Iterator[Finding]:

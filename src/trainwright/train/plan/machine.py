@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from trainwright.host.cgroup import read_cgroup
+from trainwright.findings.text import format_bytes
 from trainwright.host.gpus import Gpu, read_driver
 from trainwright.host.install import read_install
-from trainwright.host.limits import read_memory
+from trainwright.host.limits import read_usable_memory
 from trainwright.train.config.schema import Dtype, Precision
 
 
@@ -22,6 +22,7 @@ class Machine:
     gpu: str | None = None  # The name of the smallest.
     gpu_without_bf16: str | None = None
     memory: int | None = None  # Bytes for each rank: its GPU's, or its share of the host's.
+    is_elsewhere: bool = False  # It was described, so what is here says nothing of it.
 
     @classmethod
     def of(cls, gpus: Sequence[Gpu], ranks: int, local_ranks: int) -> Machine:
@@ -37,6 +38,13 @@ class Machine:
             memory=smallest.memory_total or None,
         )
 
+    @classmethod
+    def described(cls, gpu_memory: int, ranks: int, local_ranks: int) -> Machine:
+        name = f"{format_bytes(gpu_memory)} GPU{'s' * (ranks > 1)}"
+        return cls(
+            ranks=ranks, local_ranks=local_ranks, gpu=name, memory=gpu_memory, is_elsewhere=True
+        )
+
     def dtype(self, precision: Precision) -> Dtype:
         """What the ranks will compute in."""
         if precision.dtype != "auto":
@@ -48,10 +56,14 @@ def usable_gpus() -> Sequence[Gpu]:
     """A torch that is built without CUDA trains on the CPU, and the launcher warns of it."""
     driver = read_driver()
     torch = driver and read_install(sys.executable, os.environ, seconds=0).torch
-    return driver.visible(os.environ) if driver and torch and torch.cuda else ()
+    if not (driver and torch and torch.cuda) or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return ()
+    gpus = driver.visible(os.environ)
+    # NVML's silence is no reason to train on the CPU. Counting them then raises.
+    return gpus or ([Gpu(index=0)] if driver.unfinished else ())
 
 
 def _host_share(ranks: int) -> int | None:
     with suppress(OSError):
-        return min(filter(None, (read_memory().total, read_cgroup().memory_limit))) // ranks
+        return read_usable_memory().total // ranks
     return None

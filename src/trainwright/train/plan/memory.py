@@ -1,41 +1,164 @@
-"""A rough estimate of what training takes on one device."""
+"""What training takes on one device, and what to change if that is too much."""
 
 from __future__ import annotations
 
 import math
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
+from trainwright.findings import Fix
+from trainwright.findings.text import format_bytes
 from trainwright.train.config import Config
+from trainwright.train.config.schema import Lora
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.model import Memory, Shape
+from trainwright.train.plan.model import Load, Memory, Shape
 
-# Values that a layer keeps for its backward pass, for each token and unit of width, where
-# attention is fused (Korthikanti et al., 2022).
-_KEPT_BY_A_LAYER = 17
-_LOGITS_ON_GPU, _LOGITS_ON_CPU = 1 << 30, 64 << 20  # The loss takes them in chunks.
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-
-def estimate_memory(config: Config, shape: Shape, seq_len: int, machine: Machine) -> Memory:
-    """An automatic microbatch counts as one row, which is the least that it shrinks to."""
-    dtype = machine.dtype(config.precision)
-    value_bytes = 4 if dtype == "fp32" else 2
-    moments = 1 if config.optimizer.name == "lion" else 2
-    frozen = shape.parameters if config.model.lora else shape.parameters - shape.trainable
-    state = shape.trainable * 4 * (2 + moments) + frozen * (2 if dtype == "bf16" else 4)
-    if (shards := _shards(config, machine)) > 1:
-        layers_gathered = 2 if config.parallel.reshard_after_forward else shape.layers
-        share_gathered = min(1.0, layers_gathered / max(shape.layers, 1))
-        state = state // shards + int(shape.parameters * share_gathered) * value_bytes
-    rows = 1 if config.batch.micro == "auto" else microbatch(config.batch.micro, config, machine)
-    kept = _KEPT_BY_A_LAYER * shape.layers
-    if config.parallel.activation_checkpointing:
-        kept = _KEPT_BY_A_LAYER + shape.layers
-    tokens = rows * seq_len
-    logits = min(tokens * shape.vocabulary * 4, _LOGITS_ON_GPU if machine.gpu else _LOGITS_ON_CPU)
-    return Memory(state=state, activations=tokens * shape.width * kept * value_bytes + logits)
+# What a GPU needs besides tensors: CUDA's context and workspaces, NCCL's buffers, and the gaps
+# that the allocator leaves, as a share of the tensors.
+_CONTEXT, _NCCL, _FRAGMENTATION = 1 << 30, 1 << 30, 0.05
+# For the formula: the values that a layer keeps for its backward pass, a token and unit of width.
+_KEPT_BY_A_LAYER = 22
+_LOGITS_ON_GPU, _LOGITS_ON_CPU = 3 << 29, 128 << 20  # The loss takes them in chunks.
+_CPU_TOKENS = 1024
+_ADAPTER = 0.02  # The size of a LoRA adapter, at most, as a share of the model.
 
 
-def microbatch(most: int, config: Config, machine: Machine) -> int:
-    return min(most, math.ceil(config.batch.size / machine.ranks))
+@dataclass(frozen=True)
+class Sizer:
+    """Knows a run's model and data, and so its memory under any settings on any machine."""
+
+    shape: Shape
+    tokenizer: PreTrainedTokenizerBase | None
+    length: int  # Of the longest sequence.
+    packed: float  # The examples that a step takes for each of `batch.size`.
+    is_uneven: bool
+
+    def memory(self, config: Config, machine: Machine) -> Memory:
+        samples = math.ceil(config.batch.size * self.packed / machine.ranks)
+        load = Load(length=self.length, samples=samples, is_uneven=self.is_uneven)
+        try:
+            from trainwright.train.plan.rehearsal import trace_memory
+
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                memory = trace_memory(config, self.tokenizer, load, machine)
+        except Exception as error:  # It rests on private parts of torch, and on the model's code.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            memory = replace(self._formula(config, load, machine), untraced=reason[:200])
+        allowance = _CONTEXT + _NCCL * (machine.ranks > 1) + int(memory.tensors * _FRAGMENTATION)
+        return replace(
+            memory,
+            allowance=allowance if machine.gpu else 0,
+            saving=_saving(memory, config, machine),
+        )
+
+    def fits(self, config: Config, machine: Machine, share: float = 1.0) -> Memory | None:
+        """Its memory, if that is within `share` of the device's."""
+        room = share * (machine.memory or math.inf)
+        if self._state(config, machine, least=True).state > room:
+            return None
+        return memory if (memory := self.memory(config, machine)).total <= room else None
+
+    def remedies(self, config: Config, machine: Machine) -> Iterator[Fix]:
+        """The cheapest overrides that fit; or else, the two ways that cost more than time."""
+        if found := self._cheapest(_savings(config, machine), machine):
+            yield _fix("add", *found)
+            return
+        if config.model.is_pretrained and not config.model.lora:
+            adapted = replace(config, model=replace(config.model, lora=Lora()))
+            if found := self._cheapest([(adapted, []), *_savings(adapted, machine)], machine):
+                how = "to train a LoRA adapter instead of the weights, add"
+                yield _fix(how, ["model.lora=16", *found[0]], found[1])
+        yield self._more_ranks(config, machine) or Fix(
+            "shorten the sequences, or use a device with more memory"
+        )
+
+    def _cheapest(
+        self, changes: Iterable[tuple[Config, list[str]]], machine: Machine
+    ) -> tuple[list[str], Memory] | None:
+        fitting = ((words, self.fits(config, machine)) for config, words in changes)
+        return next(((words, memory) for words, memory in fitting if memory), None)
+
+    def _more_ranks(self, config: Config, machine: Machine) -> Fix | None:
+        """Only the state shrinks with more ranks, so one trace says how many it takes."""
+        if not (machine.gpu and machine.memory):
+            return None
+        doubled = replace(machine, ranks=2 * machine.ranks)
+        config, words = [(config, []), *_savings(config, doubled)][-1]
+        memory = self.memory(config, doubled)
+        for times in (2**power for power in range(10)):
+            shrunk = int(memory.state * (1 + _FRAGMENTATION) * (1 - 1 / times))
+            larger = replace(machine, ranks=doubled.ranks * times)
+            if memory.total - shrunk <= machine.memory and (found := self.fits(config, larger)):
+                return _fix(f"use {larger.ranks} such GPUs" + " with" * bool(words), words, found)
+        return None
+
+    def _state(self, config: Config, machine: Machine, *, least: bool = False) -> Memory:
+        shape, shards = self.shape, _shards(config, machine)
+        trained, frozen, frozen_bytes = shape.trainable, shape.parameters - shape.trainable, 4
+        if config.model.lora:
+            if shape.trainable == shape.parameters:  # It was surveyed without the adapter.
+                trained = 0 if least else int(shape.parameters * _ADAPTER)
+            frozen = shape.parameters
+            frozen_bytes = 2 if machine.dtype(config.precision) == "bf16" else 4
+        gradients = 4 * trained // shards
+        return Memory(
+            weights=gradients + frozen * frozen_bytes // shards,
+            gradients=gradients,
+            optimizer=gradients * config.optimizer.moments,
+        )
+
+    def _formula(self, config: Config, load: Load, machine: Machine) -> Memory:
+        shape, parallel = self.shape, config.parallel
+        value_bytes = 4 if machine.dtype(config.precision) == "fp32" else 2
+        tokens = load.tokens_a_pass(config, 0 if machine.gpu else _CPU_TOKENS)
+        layers_kept = 1 if parallel.activation_checkpointing else shape.layers
+        kept = tokens * shape.width * (_KEPT_BY_A_LAYER * layers_kept + 2 * shape.layers)
+        head, layer = shape.vocabulary * shape.width, shape.parameters // max(shape.layers, 1)
+        # Weights that FSDP has gathered and gradients that it reduces, or else autocast's copies.
+        if _shards(config, machine) > 1:
+            copies = 2 * head + layer * (6 + shape.layers * (not parallel.reshard_after_forward))
+        else:
+            copies = layer * layers_kept * (value_bytes == 2 and not config.model.lora)
+        most_logits = _LOGITS_ON_GPU if machine.gpu else _LOGITS_ON_CPU
+        loss = min(tokens * shape.vocabulary * 6, most_logits) + 6 * head * (not config.model.lora)
+        activations = (kept + copies) * value_bytes + loss
+        return replace(self._state(config, machine), activations=activations, tokens=tokens)
+
+
+def _savings(config: Config, machine: Machine) -> Iterator[tuple[Config, list[str]]]:
+    """Ever more of the changes that leave what is learned alone, with their overrides."""
+    words: list[str] = []
+    if config.batch.micro not in ("auto", 1):
+        micro = "auto" if machine.gpu else 1
+        config = replace(config, batch=replace(config.batch, micro=micro))  # type: ignore[arg-type]
+        yield config, (words := [*words, f"batch.micro={micro}"])
+    changes: dict[str, Any] = {"activation_checkpointing": True}
+    if machine.ranks > 1:
+        changes = {"strategy": "fsdp", "reshard_after_forward": True, **changes}
+    for key, value in changes.items():
+        if getattr(config.parallel, key) != value:
+            config = replace(config, parallel=replace(config.parallel, **{key: value}))
+            yield config, (words := [*words, f"parallel.{key}={str(value).lower()}"])
+
+
+def _fix(how: str, overrides: list[str], memory: Memory) -> Fix:
+    needs = f"it then needs about {format_bytes(memory.total)}"
+    return Fix(f"{' '.join([how, *overrides])} ({needs})")
+
+
+def _saving(memory: Memory, config: Config, machine: Machine) -> int:
+    """What the ranks of a node copy to its memory. Replicas share the writing out among them."""
+    weights = (
+        memory.gradients if config.model.lora and config.model.is_pretrained else memory.weights
+    )
+    own = weights + memory.optimizer * (not config.checkpoints.weights_only)
+    return own * _shards(config, machine) * machine.local_ranks // machine.ranks
 
 
 def _shards(config: Config, machine: Machine) -> int:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainwright.findings import Finding, Report
+from trainwright.findings import Finding, Fix, Report
 from trainwright.train.config import Config
 from trainwright.train.config.keys import KeyReport
 from trainwright.train.config.read import Format
@@ -43,15 +43,45 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
-    """Estimated bytes on one device."""
+class Load:
+    """What a step gives one rank, at most."""
 
-    state: int  # Weights, gradients and the optimizer's.
-    activations: int
+    samples: int
+    length: int
+    is_uneven: bool
+
+    def tokens_a_pass(self, config: Config, automatic: int) -> int:
+        """On a GPU, `automatic` is 0: one sequence is the least that a microbatch shrinks to."""
+        micro = config.batch.micro
+        most = automatic if micro == "auto" else micro * (config.data.seq_len or self.length)
+        most -= 0 if self.is_uneven else most % self.length
+        return min(max(most, self.length), self.samples * self.length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Bytes on one device, at the peak of a step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int = 0  # With all else that comes and goes, such as weights that FSDP gathers.
+    allowance: int = 0  # For what is not a tensor.
+    saving: int = 0  # Of a node's own memory, for the copy that a save is written from.
+    tokens: int = 0  # In a pass.
+    untraced: str | None = None  # Why these figures are only a formula's.
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def tensors(self) -> int:
+        return self.state + self.activations
 
     @property
     def total(self) -> int:
-        return self.state + self.activations
+        return self.tensors + self.allowance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +102,8 @@ class DataFigures:
     """Of `batches.Description`, which the launcher could not unpickle without importing numpy."""
 
     task: str
+    longest: int
+    is_uneven: bool
     layout: str
     samples: int
     held_out: int
@@ -99,6 +131,7 @@ class Plan:
     shape: Shape | None = None
     data: DataFigures | None = None
     memory: Memory | None = None
+    remedies: tuple[Fix, ...] = ()  # If that is more than the machine has.
     resumes_from: Path | None = None
     is_offline: bool = False
 
@@ -109,6 +142,6 @@ class Plan:
             "plan": asdict(self.figures),
             "keys": asdict(self.keys),
             "data": self.data and {name: getattr(self.data, name) for name in _DATA_IN_REPORT},
-            "memory": memory,
+            "memory": memory | (asdict(self.memory) if self.memory else {}),
         }
         return Report.of(self.findings, **extra)

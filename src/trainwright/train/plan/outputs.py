@@ -84,8 +84,11 @@ def latest_save(config: Config) -> Path | None:
 
 
 def _digest(config: Config) -> str:
-    learned = [config.batch.size, *(encode(getattr(config, field)) for field in _WHAT_IS_LEARNED)]
-    return hashlib.sha256(json.dumps(learned, sort_keys=True).encode()).hexdigest()[:6]
+    learned = {field: encode(getattr(config, field)) for field in _WHAT_IS_LEARNED}
+    if not config.data.isolate_documents:  # A key that is off must not move a run's folder.
+        del learned["data"]["isolate_documents"]
+    text = json.dumps([config.batch.size, *learned.values()], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 def _unwritable(folder: str) -> Iterator[Finding]:

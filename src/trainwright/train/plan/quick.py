@@ -4,34 +4,48 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
-from trainwright.train.config import Config
+from trainwright.train.config.locations import saved_config
 from trainwright.train.config.read import Reading
 from trainwright.train.config.trees import Tree
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.memory import estimate_memory
-from trainwright.train.plan.model import Shape
+from trainwright.train.plan.model import DataFigures, Request, Shape
+from trainwright.train.plan.outputs import default_out
 from trainwright.train.plan.survey import Survey
 
-_HEADROOM = 0.8  # The share of a device that the estimate may take.
-_ADAPTER = 0.02  # The size of a LoRA adapter, at most, as a share of the model.
+# The share of a device that a run may take. The rest of the host's is for all but tensors.
+_OF_A_GPU, _OF_THE_HOST = 0.95, 0.8
 
 
 def choose_settings(
-    read: Callable[[Tree], Reading], survey: Survey, machine: Machine
+    read: Callable[[Tree], Reading], request: Request, survey: Survey, machine: Machine
 ) -> Reading | None:
     """`read` lays the user's overrides over settings. None if too little is known to choose."""
-    shape, data, seq_len = survey.shape, survey.data, survey.seq_len
-    if shape is None or data is None or seq_len is None:
+    shape, data = survey.shape, survey.data
+    if shape is None or data is None:
         return None
+    options = []
     for saving in _savings(machine):
-        config = read(saving).config
-        if _fits(config, shape, seq_len, machine):
-            break
+        is_adapter = read(saving).config.model.lora is not None
+        options.append(read(saving | _settings(shape, data, machine, is_adapter=is_adapter)))
+    # A run that has begun stays an adapter's or not, on whatever card it goes on.
+    options = [option for option in options if _has_begun(option, request)] or options
+    sizer, share = survey.sizer(options[0].config), _OF_A_GPU if machine.gpu else _OF_THE_HOST
+    assert sizer
+    fitting = (option for option in options[:-1] if sizer.fits(option.config, machine, share))
+    return next(fitting, options[-1])
+
+
+def _has_begun(option: Reading, request: Request) -> bool:
+    config = option.config
+    saved = saved_config(config.out or default_out(request, config))
+    return saved is not None and saved.model.lora == config.model.lora
+
+
+def _settings(shape: Shape, data: DataFigures, machine: Machine, *, is_adapter: bool) -> Tree:
     is_finetuning = data.task == "finetune"
-    lr = min(_learning_rate(shape.parameters) * (4 if config.model.lora else 1), 5e-4)
-    settings = {
+    lr = min(_learning_rate(shape.parameters) * (4 if is_adapter else 1), 5e-4)
+    return {
         "data": {"drop_last": False},
         "batch": max(_batch_size(data.samples), machine.ranks),
         "duration": f"{_epochs(data.samples) if is_finetuning else 1} epochs",
@@ -40,14 +54,6 @@ def choose_settings(
         "evaluation": {"every": "20%", "answers": 3 if is_finetuning else 0},
         "checkpoints": {"every": "250 steps", "keep": 1},
     }
-    return read(saving | settings)
-
-
-def _fits(config: Config, shape: Shape, seq_len: int, machine: Machine) -> bool:
-    if config.model.lora:
-        shape = replace(shape, trainable=min(shape.trainable, int(shape.parameters * _ADAPTER)))
-    needed = estimate_memory(config, shape, seq_len, machine).total
-    return machine.memory is None or needed <= _HEADROOM * machine.memory
 
 
 def _savings(machine: Machine) -> Iterator[Tree]:
@@ -55,9 +61,10 @@ def _savings(machine: Machine) -> Iterator[Tree]:
     sharded = {"strategy": "fsdp"} if machine.ranks > 1 else {}
     frugal = {"parallel": {**sharded, "activation_checkpointing": True}}
     yield {}
-    yield {"parallel": sharded}
+    yield from [{"parallel": sharded}] if sharded else []
     yield frugal
     yield {"model": {"lora": 16}}
+    yield from [{"model": {"lora": 16}, "parallel": sharded}] if sharded else []
     yield {"model": {"lora": 16}, **frugal}
 
 

@@ -13,6 +13,7 @@ from trainwright.train.checkpoint.folder import latest_checkpoint
 from trainwright.train.config import Config
 from trainwright.train.config.schema import Data
 from trainwright.train.config.tokenizer import open_tokenizer
+from trainwright.train.plan.memory import Sizer
 from trainwright.train.plan.model import DataFigures, Shape
 from trainwright.train.schedule import Pace
 
@@ -68,6 +69,16 @@ class Survey:
             return None
         known = vars(self._description) | vars(self._description.pace)
         return DataFigures(**{name: known[name] for name in DataFigures.__annotations__})
+
+    def sizer(self, config: Config) -> Sizer | None:
+        """Where the data is out of reach, every sequence counts as full."""
+        data, ratio = self.data, config.data.packing_ratio
+        length = data.longest if data else config.data.seq_len
+        if self.shape is None or not length:
+            return None
+        is_uneven = data.is_uneven if data else config.data.task == "finetune"
+        packed = (data and ratio != 1 and data.samples_per_step) or config.batch.size
+        return Sizer(self.shape, self._tokenizer, length, packed / config.batch.size, is_uneven)
 
     def _read_data(self, config: Config) -> None:
         if not config.data.train:

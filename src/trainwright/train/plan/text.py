@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from trainwright.findings.text import format_bytes, format_list, mask_secrets, printable
 from trainwright.train.config import Config, Duration
 from trainwright.train.config.schema import Schedule, Source
-from trainwright.train.plan.memory import microbatch
 from trainwright.train.plan.model import Plan
 
 _MARGIN = 11
@@ -31,6 +30,7 @@ def summary(plan: Plan, width: int) -> str:
         "schedule": _schedule,
         "ranks": _ranks,
         "memory": _memory,
+        "saves": _saves,
         "out": _out,
     }
     rows = {name: say(plan, config) for name, say in parts.items() if name not in plan.unsound}
@@ -101,7 +101,7 @@ def _batch(plan: Plan, config: Config) -> str:
     if micro == "auto":
         text += f" = {_counted(ranks, 'rank')} x {share:,}, in microbatches as large as fit"
     else:
-        rows = microbatch(micro, config, plan.machine)
+        rows = min(micro, share)
         passes = math.ceil(share / rows)
         sign = "=" if ranks * rows * passes == size else "in"
         text += f" {sign} {_counted(ranks, 'rank')} x {rows} at once x {passes:,} accumulated"
@@ -154,10 +154,22 @@ def _memory(plan: Plan, config: Config) -> str:
     if (memory := plan.memory) is None:
         return ""
     available = f" of {format_bytes(plan.machine.memory)}" if plan.machine.memory else ""
-    return (
-        f"about {format_bytes(memory.total)}{available} a rank: {format_bytes(memory.state)} of "
-        f"weights, gradients and optimizer, {format_bytes(memory.activations)} of activations"
-    )
+    parts = {
+        "weights": memory.weights,
+        "gradients": memory.gradients,
+        "optimizer": memory.optimizer,
+        f"activations ({memory.tokens:,} tokens a pass)": memory.activations,
+        "allowance for CUDA and fragmentation": memory.allowance,
+    }
+    listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
+    return f"about {format_bytes(memory.total)}{available} a rank: {listed}"
+
+
+def _saves(plan: Plan, config: Config) -> str:
+    if plan.memory is None:
+        return ""
+    size = format_bytes(plan.memory.saving)
+    return f"{size} of host memory a node, to write in the background; with less, they stream"
 
 
 def _out(plan: Plan, config: Config) -> str:

@@ -19,39 +19,45 @@ _CLEAR_LINE = "\r\x1b[K"
 
 class Progress:
     def __init__(
-        self, total: int, stream: TextIO, clock: Callable[[], float] = time.monotonic
+        self, total: int, peak: float, stream: TextIO, clock: Callable[[], float] = time.monotonic
     ) -> None:
+        """`peak` is the FLOP/s of all ranks' devices together."""
         self._total = total
+        self._peak = peak
+        self._flops = 0.0
         self._stream = stream
         self._clock = clock
         self._is_live = stream.isatty()
         self._shown_at = -math.inf
         self._live_line = ""
         self._first_step = 1
-        self._marks: deque[tuple[float, int, int]] = deque(maxlen=_STEPS_AVERAGED + 1)
+        self._marks: deque[tuple[float, int, int, float]] = deque(maxlen=_STEPS_AVERAGED + 1)
 
     def start(self, step: int, tokens: int) -> None:
         self._first_step = step + 1
-        self._marks.append((self._clock(), step, tokens))
+        self._marks.append((self._clock(), step, tokens, self._flops))
 
-    def advance(self, step: int, tokens: int, loss: float) -> float:
-        """Returns the tokens a second of the latest steps."""
+    def advance(self, step: int, tokens: int, flops: float, loss: float) -> tuple[float, float]:
+        """`flops` are this step's. Returns the tokens a second and the MFU of the latest steps."""
         now = self._clock()
-        self._marks.append((now, step, tokens))
-        then, step_then, tokens_then = self._marks[0]
+        self._flops += flops
+        self._marks.append((now, step, tokens, self._flops))
+        then, step_then, tokens_then, flops_then = self._marks[0]
         if step == self._first_step:  # It pays for warming up, and for compiling.
             self._marks.popleft()
         elapsed = max(now - then, 1e-9)
         speed = (tokens - tokens_then) / elapsed
+        mfu = (self._flops - flops_then) / elapsed / self._peak
         pause = _SECONDS_BETWEEN_REDRAWS if self._is_live else _SECONDS_BETWEEN_LINES
         left = format_duration((self._total - step) * elapsed / (step - step_then))
-        line = f"{self._place(step)}  loss {loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+        pace = f"{speed:,.0f} tokens/s  MFU {mfu:.0%}"
+        line = f"{self._place(step)}  loss {loss:.4f}  {pace}  {left} left"
         if self._is_live:  # Kept current, since `say` draws it again.
             self._live_line = line[: shutil.get_terminal_size().columns - 1]
         if now - self._shown_at >= pause or step == self._total:
             self._shown_at = now
             self._write(_CLEAR_LINE + self._live_line if self._is_live else line + "\n")
-        return speed
+        return speed, mfu
 
     def say(self, text: str, step: int | None = None) -> None:
         """A line that stays, above the live one."""

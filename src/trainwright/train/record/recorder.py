@@ -24,7 +24,9 @@ class Recorder:
 
     def start(self, step: int, tokens: int) -> None: ...
 
-    def trained(self, step: int, *, loss: float, lr: float, tokens: int, norm: float) -> None: ...
+    def trained(
+        self, step: int, *, loss: float, lr: float, tokens: int, norm: float, flops: float
+    ) -> None: ...
 
     def evaluated(self, step: int, loss: float, by_label: Mapping[str, float]) -> None: ...
 
@@ -45,6 +47,7 @@ class LeadRecorder(Recorder):
         *,
         total: int,
         resumed: int | None,
+        peak: float,
         warn: Callable[[Finding], None],
     ) -> None:
         self._every = config.log.every
@@ -52,7 +55,7 @@ class LeadRecorder(Recorder):
         self._samples = out / SAMPLES
         self._trackers = Trackers(config, out, resumed, warn)
         self._metrics = MetricsFile(out / METRICS, resumed)
-        self._progress = Progress(total, sys.stdout)
+        self._progress = Progress(total, peak, sys.stdout)
         self.last_evaluation = self._metrics.last_evaluation
         if resumed is None:
             self._samples.unlink(missing_ok=True)
@@ -63,12 +66,14 @@ class LeadRecorder(Recorder):
     def start(self, step: int, tokens: int) -> None:
         self._progress.start(step, tokens)
 
-    def trained(self, step: int, *, loss: float, lr: float, tokens: int, norm: float) -> None:
-        speed = self._progress.advance(step, tokens, loss)
+    def trained(
+        self, step: int, *, loss: float, lr: float, tokens: int, norm: float, flops: float
+    ) -> None:
+        speed, mfu = self._progress.advance(step, tokens, flops, loss)
         if step % self._every == 0 or step == self._total:
             values = {"loss": loss, "lr": lr, "tokens": tokens, "grad_norm": norm}
             self._metrics.write(step, values)
-            self._trackers.log(step, {**values, "tokens_per_second": speed})
+            self._trackers.log(step, {**values, "tokens_per_second": speed, "mfu": mfu})
 
     def evaluated(self, step: int, loss: float, by_label: Mapping[str, float]) -> None:
         values = {"eval_loss": loss, **{f"eval_loss/{k}": v for k, v in by_label.items()}}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from trainwright.train.config.keys import Keys
 from trainwright.train.config.locations import is_url
-from trainwright.train.config.schema import Data, Source
+from trainwright.train.config.schema import Boundary, Data, Source
 from trainwright.train.config.values import Count, Duration, NonNegative, Positive, Whole
 
 _TASKS = {"text": "pretrain", "finetuning": "finetune"}
@@ -18,12 +18,15 @@ _DEFAULT_SHUFFLE_SEED = 9176
 _OWN_ORDER = "the order is our own, so it differs from streaming's as with another seed"
 
 
-def read_data(root: Keys, seq_len: int) -> Data:
+def read_data(root: Keys, seq_len: int, *, isolates: bool) -> Data:
     data = _read_loader(root.section("train_loader"), seq_len)
     if data.seq_len not in (seq_len, None):
         lengths = f"train_loader.dataset.max_seq_len is {data.seq_len} and max_seq_len {seq_len}"
         fix = "set the variable that both refer to, such as variables.max_seq_len"
         root.ledger.say("warning", f"{lengths}; the loader's applies", fix)
+    if isolates and data.task == "pretrain" and data.train:  # Examples are always kept apart.
+        boundary = _read_boundary(root.section("train_loader").section("dataset"))
+        data = replace(data, isolate_documents=boundary)
     held_out: list[Source] = []
     for loader in (*root.sections("eval_loader"), *root.sections("eval_loaders")):
         label = loader.take("label", str)
@@ -34,12 +37,20 @@ def read_data(root: Keys, seq_len: int) -> Data:
         loader.ignore("drop_last", "evaluation always takes every sample", even_if_used=True)
         loader.section("dataset").ignore(
             "shuffle shuffle_seed packing_ratio epoch_size max_seq_len target_prompts"
-            " target_responses",
+            " target_responses eos_token_id bos_token_id",
             "evaluation takes its samples in order, and treats them as training does",
             even_if_used=True,
         )
     batches = root.take("train_subset_num_batches", int, -1)
     return replace(data, eval=tuple(held_out), epoch_batches=batches if batches > 0 else None)
+
+
+def _read_boundary(keys: Keys) -> Boundary:
+    after, before = keys.take("eos_token_id", Whole), keys.take("bos_token_id", Whole)
+    if (after is None) == (before is None):
+        reason = "attn_uses_sequence_id finds the documents by exactly one of this and bos_token_id"
+        keys.refuse("eos_token_id", reason, "give the id of the token that the data has")
+    return Boundary(after=after, before=before)
 
 
 def _read_loader(loader: Keys, seq_len: int) -> Data:

@@ -207,7 +207,6 @@ def _refuse_the_rest(mpt: _Mpt) -> None:
     attention.unsupported("prefix_lm", "a prefix LM")
     attention.unsupported("qk_ln qk_gn", "normalised queries and keys")
     attention.unsupported("clip_qkv softmax_scale", "clipped or rescaled attention without ALiBi")
-    attention.unsupported("attn_uses_sequence_id", "MPT's own masks between documents")
     attention.unsupported("sliding_window_size", "a sliding window", -1)
     attention.unsupported("attn_logit_softcapping", "capped attention logits")
     attention.unsupported("nope kv_dim", "attention that no stock model has")

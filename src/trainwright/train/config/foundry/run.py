@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainwright.train.config.foundry.loaders import read_data
-from trainwright.train.config.foundry.models import read_model, read_tokenizer
+from trainwright.train.config.foundry.models import read_model, read_tokenizer, uses_sequence_id
 from trainwright.train.config.foundry.optimization import read_optimizer, read_schedule
 from trainwright.train.config.foundry.time import take_interval, take_time
 from trainwright.train.config.keys import Keys
@@ -53,11 +53,13 @@ def translate(keys: Keys, file: str, ranks: int, out: str | None) -> Config:
     """`file` is the config's path. `ranks` and the folder `out` are the command's."""
     deciding = keys.ledger.deciding
     with deciding("model"):
+        isolates = uses_sequence_id(keys)
         model = read_model(keys)
     with deciding("tokenizer"):
         tokenizer = read_tokenizer(keys)
     with deciding("data"):
-        data = _in_its_dialect(keys, read_data(keys, keys.need("max_seq_len", Count, 2048)))
+        seq_len = keys.need("max_seq_len", Count, 2048)
+        data = _in_its_dialect(keys, read_data(keys, seq_len, isolates=isolates))
     with deciding("batch"):
         batch = _read_batch(keys)
     with deciding("duration"):

@@ -1,0 +1,1 @@
+"""Faster ways to compute what a transformers model computes, each tried before it is trusted."""

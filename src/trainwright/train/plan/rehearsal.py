@@ -1,0 +1,219 @@
+"""The trainer's own step on fake tensors, which have shapes and no values, to see what it holds.
+
+It runs on the CPU as rank 0 of a group whose other ranks do not exist. Of each run of like blocks
+only five are kept, and the middle one stands for the rest, so depth costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes as _for_real
+from torch.utils._pytree import tree_leaves
+
+from trainwright.train.batches.batch import Batch, collate
+from trainwright.train.config import Config
+from trainwright.train.config.schema import Dtype
+from trainwright.train.engine.loss import GPU_CHUNK, run_model
+from trainwright.train.engine.parallel import Replicated, Single
+from trainwright.train.engine.selftest import Paths, logits_through, sample_batch, sample_examples
+from trainwright.train.engine.trainer import Trainer
+from trainwright.train.kernels.attention import Attention
+from trainwright.train.kernels.layers import Fused
+from trainwright.train.kernels.varlen import EFFICIENT, FLASH
+from trainwright.train.model.architecture import block_stack, blocks, head_of, outline
+from trainwright.train.model.build import Built, stored_dtype
+from trainwright.train.plan.machine import Machine
+from trainwright.train.plan.meter import Meter, local
+from trainwright.train.plan.model import Load, Memory
+from trainwright.train.world import World
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_NEIGHBOURS = 2  # FSDP gathers for the next block, and still reduces for the last.
+
+
+def trace_memory(
+    config: Config, tokenizer: PreTrainedTokenizerBase | None, load: Load, machine: Machine
+) -> Memory:
+    """The tensors of one rank, at the peak of a steady step."""
+    meter = Meter()
+    with _ranks(machine) as world, FakeTensorMode(allow_non_fake_inputs=True), meter.counting():
+        trainer = Rehearsal(config, tokenizer, world, machine, wants_packing=load.is_uneven)
+        tokens = load.tokens_a_pass(config, trainer.microbatch_tokens if not machine.gpu else 0)
+        trainer.microbatch_tokens = tokens
+        model = trainer.built.model
+        trainer.step(sample_batch(model, rows=1, length=2), 1, 1.0)  # Makes the optimizer's state.
+        state, kept = _state(trainer, config, trainer.repeats), _state(trainer, config, {})
+        unseen = state.state - kept.state
+        if trainer.parallel.frees_gradients:
+            unseen -= state.gradients - kept.gradients
+        _mark_blocks(model, trainer.repeats, meter)
+        meter.restart(unseen=unseen)
+        trainer.step(_batch(model, load, tokens, packed=trainer.paths.packs), 2, 1.0)
+        meter.mark()
+    return replace(state, activations=max(0, meter.peak - state.state), tokens=tokens)
+
+
+class Rehearsal(Trainer):
+    """Where the trainer would try a fast path on real numbers, this expects it to pass."""
+
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: PreTrainedTokenizerBase | None,
+        world: World,
+        machine: Machine,
+        *,
+        wants_packing: bool,
+    ) -> None:
+        self._machine = machine
+        self.repeats: dict[nn.Module, int] = {}  # How many more blocks each stands for.
+        dtype: Dtype = machine.dtype(config.precision)
+        config = replace(config, precision=replace(config.precision, dtype=dtype), compile=False)
+        super().__init__(config, tokenizer, world, wants_packing=wants_packing)
+        if machine.gpu:
+            self._chunk = GPU_CHUNK
+
+    def _spread(self) -> Single:
+        with _for_real():  # A mesh holds its ranks in a tensor.
+            parallel = super()._spread()
+        if isinstance(parallel, Replicated):  # Which adds only that its gradients stay.
+            parallel = Single(self._config, self._world, self.dtype)
+            parallel.frees_gradients = False
+        return parallel
+
+    def _build(self, tokenizer: PreTrainedTokenizerBase | None, frozen: torch.dtype) -> Built:
+        with _for_real():
+            model = outline(self._config, tokenizer)
+        self.repeats = _thin_out(model)
+        frozen = frozen if self._config.model.lora else torch.float32
+        fakes: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+        for module in model.modules():
+            owned: Any
+            for owned in (module._parameters, module._buffers):
+                for name, tensor in owned.items():
+                    if tensor is not None:
+                        if tensor not in fakes:
+                            fakes[tensor] = _fake(tensor, frozen, self._world.device)
+                        owned[name] = fakes[tensor]
+        for block in blocks(model):
+            self.parallel.take_block(block)
+        return Built(model.train(), None, None)
+
+    def _fuse(self) -> Fused:
+        with _for_real():
+            return super()._fuse()
+
+    def _choose_paths(self, *, wants_packing: bool) -> Paths:
+        model = self.built.model
+        batch = sample_batch(model, rows=1, length=2).to(self._world.device)
+        attention: Attention | None = Attention.of(model)
+        assert attention
+        if self._machine.gpu and attention.own != "eager":
+            has_flash = self.dtype != "fp32" and not self._machine.gpu_without_bf16
+            # For whole rows too: the CPU's SDPA keeps more than a GPU's when there is dropout.
+            kernel = replace(FLASH if has_flash else EFFICIENT, is_flash=False)
+            attention = replace(attention, kernel=kernel)
+        with self.parallel.inference() as run:
+            if run(lambda model: logits_through(attention, model, batch)) is None:  # type: ignore[arg-type]
+                attention = None
+            else:
+                attention.install(model)
+            chunks_loss = run(lambda model: _has_plain_head(model, batch, attention))
+        packs = wants_packing and attention is not None
+        return Paths(chunks_loss=chunks_loss, attention=attention, packs=packs)
+
+    def _read(self, values: Tensor) -> list[float]:
+        return [1.0] * len(values)
+
+
+@dataclass(frozen=True)
+class _Alike(World):
+    """Every rank would say what this one says."""
+
+    def share(self, *numbers: float) -> list[list[float]]:
+        return [[number] * self.size for number in numbers]
+
+
+@contextmanager
+def _ranks(machine: Machine) -> Iterator[World]:
+    if machine.ranks > 1:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=machine.ranks)
+    try:
+        yield _Alike(size=machine.ranks, node_size=machine.local_ranks)
+    finally:
+        if machine.ranks > 1:
+            dist.destroy_process_group()
+
+
+def _fake(tensor: Tensor, frozen: torch.dtype, device: torch.device) -> Tensor:
+    fake = torch.empty(tensor.shape, dtype=stored_dtype(tensor, frozen), device=device)
+    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+
+def _thin_out(model: nn.Module) -> dict[nn.Module, int]:
+    def kind(block: nn.Module) -> object:
+        return [(name, p.shape, p.requires_grad) for name, p in block.named_parameters()]
+
+    stack, repeats = block_stack(model), {}
+    runs = [list(run) for _, run in groupby(stack, kind)]
+    del stack[:]
+    for run in runs:
+        if dropped := run[_NEIGHBOURS + 1 : -_NEIGHBOURS]:
+            repeats[run[_NEIGHBOURS]] = len(dropped)
+        stack.extend(block for block in run if block not in dropped)
+    return repeats
+
+
+def _mark_blocks(model: nn.Module, repeats: dict[nn.Module, int], meter: Meter) -> None:
+    """A stretch lasts from one block's start to the next's, forward and backward."""
+
+    def starts(block: nn.Module, _: object) -> None:
+        meter.mark(repeats.get(block, 0))
+
+    def has_ended(block: nn.Module, _: object, output: object) -> None:
+        if (states := tree_leaves(output)[0]).requires_grad:
+            states.register_hook(lambda _: starts(block, None))
+
+    for block in blocks(model):
+        block.register_forward_pre_hook(starts, prepend=True)
+        block.register_forward_hook(has_ended)
+
+
+def _has_plain_head(model: PreTrainedModel, batch: Batch, attention: Attention | None) -> bool:
+    if type(head := head_of(model)) is not nn.Linear:
+        return False
+    planted = torch.empty(1, 2, head.out_features, device=batch.input_ids.device)
+    with head.register_forward_hook(lambda *_: planted):
+        return run_model(model, batch, attention).logits is planted
+
+
+def _batch(model: PreTrainedModel, load: Load, tokens: int, *, packed: bool) -> Batch:
+    """Two full passes where the step has more than one, since the second meets the gradients."""
+    rows, rest = divmod(tokens, load.length)
+    lengths = [load.length] * rows + [rest] * bool(rest and packed)
+    lengths *= 2 if load.samples * load.length > tokens else 1
+    return collate(sample_examples(model, lengths), packed=packed)
+
+
+def _state(trainer: Trainer, config: Config, repeats: dict[nn.Module, int]) -> Memory:
+    copies = {id(p): 1 + count for block, count in repeats.items() for p in block.parameters()}
+    weights = gradients = 0
+    for tensor in trainer.weights.values():
+        size = local(tensor).nbytes * copies.get(id(tensor), 1)
+        weights, gradients = weights + size, gradients + size * tensor.requires_grad
+    return Memory(
+        weights=weights, gradients=gradients, optimizer=gradients * config.optimizer.moments
+    )
