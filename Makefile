@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 # Some of the pinned versions need Python 3.11, so 3.10 takes the newest that it can.
 PINS = $(shell $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' && echo -c constraints.txt)
 PEERS := $(VENV)-interop
-BENCHMARKS := $(filter-out %_support.py,$(wildcard benchmarks/*.py))
+BENCHMARKS := $(filter-out %_support.py %/gpu_trial.py,$(wildcard benchmarks/*.py))
 
-.PHONY: demo test lint format interop bench docs constraints clean
+.PHONY: demo test lint format interop bench gpu-trial docs constraints clean
 
 demo: $(VENV)/.train
 	$(BIN)/trainwright demo
@@ -29,6 +29,10 @@ interop: $(PEERS)/.made
 
 bench: $(PEERS)/.made
 	set -e; for script in $(BENCHMARKS); do echo "== $$script"; $(PEERS)/bin/python $$script; done
+
+# Installs nothing, so that it runs offline and on the torch that the machine has.
+gpu-trial:
+	PYTHONPATH="src:$$PYTHONPATH" $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_trial.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m trainwright.explain.pages docs

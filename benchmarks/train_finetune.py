@@ -1,32 +1,30 @@
-"""Finetuning on uneven examples: tokens per CPU-second and peak memory beside the Trainer."""
+"""Finetuning on uneven examples: tokens a second and MFU beside Hugging Face's Trainer."""
 
 import json
 
 import numpy as np
-from train_support import VOCABULARY, arguments, compare
+from train_support import Task, main
 
-MEDIAN, SPREAD, LONGEST = 100, 0.9, 1024  # Log-normal lengths: most are short, and a few long.
+TASKS = [
+    Task("toy", batch=4, steps=8, length=30),
+    Task("16M", batch=8, steps=14, length=100),
+    Task("135M", batch=4, steps=6, length=100),
+    Task("1B", batch=64, steps=7, length=400),
+]
+SPREAD, LONGEST = 0.9, 2048  # Log-normal lengths: most are short, and a few long.
 
 
-def examples(count):
+def make_data(task, folder):
     """The prompt, which bears no loss, is between a fifth and four fifths of each."""
-    random = np.random.default_rng(0)
-    for length in random.lognormal(np.log(MEDIAN), SPREAD, count).clip(16, LONGEST).astype(int):
-        tokens = (VOCABULARY ** random.random(length)).astype(int).tolist()
+    random, rows = np.random.default_rng(0), []
+    lengths = random.lognormal(np.log(task.length), SPREAD, task.steps * task.batch)
+    for length in lengths.clip(16, min(10 * task.length, LONGEST)).astype(int):
+        tokens = (task.vocabulary ** random.random(length)).astype(int).tolist()
         prompt = int(length * random.uniform(0.2, 0.8))
-        yield {"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]}
-
-
-def main():
-    options = arguments(__doc__, batch=8, steps=12)
-    rows = list(examples(options.steps * options.batch))
-
-    def write_jsonl(folder):
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return {"train": "rows.jsonl"}
-
-    compare(options, rows, write_jsonl)
+        rows.append({"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]})
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows, {"train": "rows.jsonl"}
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, TASKS, make_data)

@@ -1,84 +1,137 @@
 """Train one model on the same batches with `trainwright train` and with Hugging Face's Trainer.
 
-Each runs as a command of its own, on one thread, in fp32, from the same weights. Speed is taken
-from outside, between the steps that each writes to its metrics.jsonl, over all its processes.
-Run as a script, this file is the Trainer's command.
+Each runs as a command of its own, from the same weights: in bf16 on a GPU, or else in fp32 on one
+thread. They take turns, round after round. Speed is taken from outside, between the steps that each
+writes to its metrics.jsonl: by the clock on a GPU, and else in CPU-seconds of all its processes.
 """
 
-import argparse
 import json
 import os
-import subprocess
+import shutil
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import psutil
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+from trial_support import HAS_GPU, LR, parser, report
 
-VOCABULARY = 49_152
-SHAPES = {  # Llamas with a tied head. The last is SmolLM2's.
-    "7M": {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 4}
-    | {"num_attention_heads": 2},
-    "16M": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4}
-    | {"num_attention_heads": 4},
-    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    | {"num_attention_heads": 9, "num_key_value_heads": 3},
+from trainwright.train.batches.batch import collate
+from trainwright.train.batches.example import Example
+from trainwright.train.engine.flops import Flops, measured_peak, published_peak
+
+SHAPES = {  # Llamas with a tied head: the vocabulary, width, MLP's width, layers and heads.
+    "toy": (512, 64, 128, 2, 2, 1),
+    "16M": (49_152, 256, 688, 4, 4, 4),
+    "135M": (49_152, 576, 1536, 30, 9, 3),  # SmolLM2's.
+    "1B": (128_256, 2048, 8192, 16, 32, 8),  # Llama 3.2's.
 }
-LR = 1e-4
-ROUNDS, UNTIMED_STEPS = 3, 2
-TUNED_PASS_TOKENS = 1024
+UNTIMED_STEPS = 3
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+DEFAULT, TUNED, OURS = "Trainer, defaults", "Trainer, tuned", "trainwright"
 
 
-def arguments(description, batch, steps):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", choices=SHAPES, default="16M")
-    parser.add_argument("--batch", type=int, default=batch)
-    parser.add_argument("--steps", type=int, default=steps)
-    return parser.parse_args()
+@dataclass(frozen=True)
+class Task:
+    model: str
+    batch: int
+    steps: int
+    length: int  # Of each row, or the median of the examples.
+
+    @property
+    def vocabulary(self):
+        return SHAPES[self.model][0]
 
 
-def compare(options, rows, write_data):
-    """`rows` have `input_ids` and `labels`. `write_data(folder)` gives our config's `data`."""
-    tokens = sum(len(row["input_ids"]) for row in rows[UNTIMED_STEPS * options.batch :])
+def main(description, tasks, make_data):
+    """`make_data(task, folder)` gives rows of `input_ids` and `labels`, and our config's `data`."""
+    arguments = parser(description)
+    arguments.add_argument("--model", choices=SHAPES)
+    arguments.add_argument("--rounds", type=int)
+    options = arguments.parse_args()
+    usual = ["toy"] if options.toy else ["1B"] if HAS_GPU else ["16M", "135M"]
+    rounds = options.rounds or (1 if HAS_GPU or options.toy else 5)
+    chosen = [task for task in tasks if task.model in ([options.model] if options.model else usual)]
+    rows = (row for task in chosen for row in _compare(task, make_data, rounds))
+    sys.exit(not report(rows, options.json))
+
+
+def _compare(task, make_data, rounds):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        rows, data = make_data(task, folder)
         (folder / "rows.json").write_text(json.dumps(rows))
-        _write_config(folder, options, write_data(folder))
-        script = [sys.executable, __file__]
-        subprocess.run([*script, "model", name, options.model], check=True, capture_output=True)
-        peer = [*script, "trainer", name, str(options.batch)]
-        ours = [sys.executable, "-m", "trainwright", "train", "config.yaml", "--out"]
-        rounds = [
-            (
-                _measure(peer, folder / f"{number}-default", options.steps),
-                _measure(peer, folder / f"{number}-tuned", options.steps, TUNED_MALLOC),
-                _measure(ours, folder / f"{number}-ours", options.steps),
-            )
-            for number in range(ROUNDS)
-        ]
-    labels = ("Trainer, defaults", "Trainer, tuned", "trainwright")
-    results = dict(zip(labels, np.median(rounds, axis=0), strict=True))
-    print(f"{options.model}, batches of {options.batch}, median of {ROUNDS}")
-    print("| | tokens per CPU-s | against defaults | peak memory | whole command | last loss |")
-    print("|---|---|---|---|---|---|")
-    default = results["Trainer, defaults"][0]
-    for label, (seconds, peak, whole, loss) in results.items():
-        print(
-            f"| {label} | {tokens / seconds:,.0f} | {default / seconds:.2f}x "
-            f"| {peak / 2**20:,.0f} MiB | {whole:.0f} CPU-s | {loss:.4f} |"
+        _write_config(folder, task, data)
+        timed = rows[UNTIMED_STEPS * task.batch :]
+        tokens, flops = (
+            sum(len(row["input_ids"]) for row in timed),
+            _write_model(folder, task, timed),
         )
+        peer = [sys.executable, Path(__file__).with_name("trainer_support.py"), str(task.batch)]
+        commands = {
+            OURS: ([sys.executable, "-m", "trainwright", "train", "config.yaml", "--out"], {}),
+            TUNED: ([*peer, "tuned"], {} if HAS_GPU else TUNED_MALLOC),
+            DEFAULT: ([*peer, "default"], {}),
+        }
+        runs, peak = {label: [] for label in commands}, 0
+        for number in range(rounds):
+            # The defaults are far behind, and slow to measure.
+            for label in [OURS, TUNED][:: -1 if number % 2 else 1] + [DEFAULT] * (number == 0):
+                runs[label].append(_measure(*commands[label], folder / "out", task.steps))
+            peak = max(peak, _peak())
+    for label in (DEFAULT, TUNED, OURS):
+        seconds, memory, whole, loss = map(median, zip(*runs[label], strict=True))
+        ratios = [tuned[0] / own[0] for tuned, own in zip(runs[TUNED], runs[label], strict=False)]
+        yield {
+            "model": task.model,
+            "by": label,
+            "tokens/s": tokens / seconds,
+            "against tuned": median(ratios),
+            "spread": f"{min(ratios):.2f}-{max(ratios):.2f}",
+            "MFU": flops / seconds / peak,
+            "host MiB": memory / 2**20,
+            "whole command, s": whole,
+            "last loss": f"{loss:.4f}",
+            "passed": abs(loss / runs[TUNED][0][-1] - 1) < 0.01,
+        }
 
 
-def _write_config(folder, options, data):
+def _peak():
+    if not HAS_GPU:
+        torch.set_num_threads(1)
+        return measured_peak(torch.device("cpu"), torch.float32)
+    published = published_peak(torch.cuda.get_device_name(), torch.bfloat16)
+    return published or measured_peak(torch.device("cuda"), torch.float16)
+
+
+def _write_model(folder, task, rows):
+    """Returns the FLOPs that `rows` take."""
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    names += ("num_attention_heads", "num_key_value_heads")
+    sizes = dict(zip(names, SHAPES[task.model], strict=True))
+    torch.manual_seed(0)
+    with torch.device("cuda" if HAS_GPU else "cpu"):
+        model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **sizes))
+    model.bfloat16().save_pretrained(folder / "model")
+    pairs = ((np.array(row["input_ids"]), np.array(row["labels"]) >= 0) for row in rows)
+    flops = Flops(model).of(collate([Example.of("", *pair) for pair in pairs], packed=True))
+    del model
+    torch.cuda.empty_cache()
+    return flops
+
+
+def _write_config(folder, task, data):
     config = {
         "model": "model",
         "tokenizer": "bytes",
         "data": {**data, "shuffle": False, "holdout": 0},
-        "batch": options.batch,
+        "batch": task.batch,
         "optimizer": {"lr": LR, "betas": [0.9, 0.999], "weight_decay": 0},
         "schedule": {"name": "constant", "warmup": "0 steps"},
         "checkpoints": {"every": None},
@@ -87,101 +140,34 @@ def _write_config(folder, options, data):
     (folder / "config.yaml").write_text(json.dumps(config))
 
 
-def _measure(command, out, steps, env=None):
-    """CPU-seconds of the timed steps, peak resident bytes, all CPU-seconds, and the last loss."""
-    settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    env = {**os.environ, **settings, "TRAINWRIGHT_CACHE": f"{out}-cache", **(env or {})}
+def _measure(command, env, out, steps):
+    """Seconds of the timed steps, peak resident bytes, all seconds, and the last loss."""
+    threads = {} if HAS_GPU else {"OMP_NUM_THREADS": "1"}
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    env = {**os.environ, **threads, **env, "CUDA_VISIBLE_DEVICES": first_gpu}
+    env |= {"HF_HUB_OFFLINE": "1", "TRAINWRIGHT_CACHE": str(out / "cache")}
     log, metrics = out.with_suffix(".log"), out / "metrics.jsonl"
-    cpu_at_step, peak, before = {}, 0, os.times()
+    at_step, peak, before = {}, 0, os.times()
     with log.open("w") as output:
         process = psutil.Popen(
             [*command, out], cwd=out.parent, env=env, stdout=output, stderr=output
         )
-        while process.poll() is None:
+        while steps not in at_step:
+            has_ended = process.poll() is not None
             with suppress(psutil.NoSuchProcess, FileNotFoundError):
-                if (done := metrics.read_text().count("\n")) not in cpu_at_step:
-                    tree = [process, *process.children(recursive=True)]
-                    cpu_at_step[done] = sum(sum(each.cpu_times()[:2]) for each in tree)
+                if (done := metrics.read_text().count("\n")) not in at_step:
+                    now, tree = time.perf_counter(), [process, *process.children(recursive=True)]
+                    at_step[done] = now if HAS_GPU else sum(sum(p.cpu_times()[:2]) for p in tree)
                 peak = max(peak, sum(each.memory_info().rss for each in tree))
-            time.sleep(0.02)
-    if process.returncode:
+            if has_ended:
+                break
+            time.sleep(0.002 if HAS_GPU else 0.02)
+    if process.wait():
         sys.exit(log.read_text())
-    whole = sum(os.times()[2:4]) - sum(before[2:4])
+    after = os.times()
+    whole = after.elapsed - before.elapsed if HAS_GPU else sum(after[2:4]) - sum(before[2:4])
     loss = json.loads(metrics.read_text().splitlines()[-1])["loss"]
-    return cpu_at_step[steps] - cpu_at_step[UNTIMED_STEPS], peak, whole, loss
-
-
-def model(folder, shape):
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SHAPES[shape])
-    LlamaForCausalLM(config).save_pretrained(Path(folder, "model"))
-
-
-def trainer(folder, batch, out):
-    import torch
-    import transformers
-    from torch.nn.utils.rnn import pad_sequence
-
-    class Metrics(transformers.TrainerCallback):
-        def on_log(self, args, state, control, logs, **kwargs):
-            if "loss" in logs:
-                with Path(out, "metrics.jsonl").open("a") as file:
-                    print(json.dumps(logs), file=file)
-
-    def padded(rows):
-        def column(name, filler):
-            return pad_sequence([torch.tensor(row[name]) for row in rows], True, filler)
-
-        mask = pad_sequence([torch.ones(len(row["labels"]), dtype=int) for row in rows], True)
-        columns = {"input_ids": column("input_ids", 0), "labels": column("labels", -100)}
-        return {**columns, "attention_mask": mask}
-
-    rows = json.loads(Path(folder, "rows.json").read_text())
-    settings = {"per_device_train_batch_size": int(batch)}
-    kind, collator = transformers.Trainer, padded
-    if out.endswith("tuned"):
-        kind, collator, settings = _tuned(rows, int(batch), padded)
-    kind(
-        transformers.AutoModelForCausalLM.from_pretrained(Path(folder, "model")),
-        transformers.TrainingArguments(
-            out,
-            num_train_epochs=1,
-            learning_rate=LR,
-            lr_scheduler_type="constant",
-            train_sampling_strategy="sequential",
-            logging_steps=1,
-            **settings,
-        ),
-        train_dataset=rows,
-        data_collator=collator,
-        callbacks=[Metrics()],
-    ).train()
-
-
-def _tuned(rows, batch, padded):
-    """Our own chunked loss, passes of our size, and transformers' packing for uneven rows."""
-    import transformers
-
-    from trainwright.train.engine.loss import head_cross_entropy
-
-    class Tuned(transformers.Trainer):
-        def compute_loss(self, model, inputs, num_items_in_batch=None):
-            targets = inputs.pop("labels")[:, 1:]
-            states = model.model(**inputs, use_cache=False).last_hidden_state[:, :-1]
-            trained = targets != -100
-            loss = head_cross_entropy(states[trained], model.lm_head.weight, None, targets[trained])
-            return loss / num_items_in_batch
-
-    lengths = [len(row["input_ids"]) for row in rows]
-    fitting = max(1, TUNED_PASS_TOKENS * len(rows) // sum(lengths))
-    micro = max(size for size in range(1, fitting + 1) if batch % size == 0)
-    settings = {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
-    is_uneven = len(set(lengths)) > 1
-    return Tuned, transformers.DataCollatorWithFlattening() if is_uneven else padded, settings
-
-
-if __name__ == "__main__":
-    {"model": model, "trainer": trainer}[sys.argv[1]](*sys.argv[2:])
+    shutil.rmtree(out)
+    # A toy's steps may pass between two looks.
+    first = max((done for done in at_step if done <= UNTIMED_STEPS), default=min(at_step))
+    return max(at_step[max(at_step)] - at_step[first], 0.01), peak, whole, loss

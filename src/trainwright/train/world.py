@@ -120,5 +120,5 @@ def _require_cuda() -> None:
         raise TrainwrightError(
             f"this run was planned for a GPU, and CUDA does not start: {error}".splitlines()[0],
             cause="gpu-not-visible",
-            fix="see why with `trainwright check`, or set CUDA_VISIBLE_DEVICES= to train on the CPU",
+            fix="see why with `trainwright check`, or set CUDA_VISIBLE_DEVICES= to use the CPU",
         ) from error

@@ -156,6 +156,7 @@ def test_sequence_ids_keep_documents_apart_by_the_loaders_token(token, boundary)
     token, asked = f"train_loader.dataset.{token}", "model.attn_config.attn_uses_sequence_id=true"
     assert config_of(FOUNDRY, token, asked).data.isolate_documents == boundary
     assert config_of(FOUNDRY, token).data.isolate_documents is False
+    assert "by exactly one of this and bos_token_id" in errors(read(FOUNDRY, asked))[0]
 
 
 def test_load_path_takes_the_weights_of_one_of_our_runs(tmp_path):
@@ -172,7 +173,6 @@ def test_load_path_takes_the_weights_of_one_of_our_runs(tmp_path):
         (["model.ffn_config.ffn_type=mb_dmoe"], "mixture of experts"),
         (["model.attn_config.qk_ln=true"], "normalised"),
         (["model.attn_config.prefix_lm=true"], "prefix LM"),
-        (["model.attn_config.attn_uses_sequence_id=true"], "exactly one of this and bos_token_id"),
         (["model.attn_config.clip_qkv=6"], "without ALiBi"),
         (["model.attn_config.attn_type=multiquery_attention"], "shared key"),
         (["model.no_bias=true"], "learned positions"),

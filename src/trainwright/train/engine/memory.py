@@ -52,7 +52,7 @@ def fit_gpu_rows(
             f"the GPU has no room for a sequence of {length:,} tokens beside the weights, their "
             f"gradients and {format_bytes(reserve)} of optimizer state",
             cause="gpu-oom",
-            fix="see whether other processes use it; `--dry-run` names the cheapest change that fits",
+            fix="see that no other process uses it; `--dry-run` names the cheapest change",
         ) from error
     del ballast
     torch.cuda.empty_cache()

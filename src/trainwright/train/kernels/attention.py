@@ -1,7 +1,7 @@
 """Attention that is told where documents end, and so needs no mask over a whole row.
 
 It is registered with transformers as an attention implementation. In place of a mask, each layer
-is handed a `_Window`. A model that would read its mask itself raises on that, and keeps its own
+is handed a `Window`. A model that would read its mask itself raises on that, and keeps its own
 attention.
 """
 
@@ -56,38 +56,38 @@ class Attention:
     def arguments(self, batch: Batch) -> dict[str, Any]:
         """For the model. With no mask, transformers would read the positions back to the host."""
         ones = torch.ones_like(batch.input_ids, dtype=torch.bool)
-        documents = _Documents(self, batch.lengths, batch.bounds)
+        documents = Documents(self, batch.lengths, batch.bounds)
         return {"attention_mask": ones, "documents": documents}
 
 
 @dataclass(frozen=True)
-class _Documents:
+class Documents:
     attention: Attention
     lengths: tuple[int, ...]
     bounds: Tensor
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     size: int | None
 
 
-def _window(*, config: Any, local_size: int | None = None, **_: Any) -> _Window:
+def _window(*, config: Any, local_size: int | None = None, **_: Any) -> Window:
     """Not every model tells its attention function of a sliding window, but all tell the mask."""
     if local_size not in (None, getattr(config, "sliding_window", None)):
         raise NotImplementedError("attention in chunks")
-    return _Window(local_size)
+    return Window(local_size)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The lengths differ in every batch.
-def _attend(
+def attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Window,
+    attention_mask: Window,
     *,
-    documents: _Documents,
+    documents: Documents,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """From `[rows, heads, tokens, width]` to `[rows, tokens, heads, width]`."""
@@ -107,13 +107,13 @@ def _attend(
         scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
         layout = Layout(documents.bounds, max(lengths), window, scale, dropout)
         query, key, value = (t.transpose(1, 2).flatten(0, 1) for t in (query, key, value))
-        return kernel.attend(query, key, value, layout).unflatten(0, (rows, tokens)), None
+        return torch.unflatten(kernel.attend(query, key, value, layout), 0, (rows, tokens)), None
     is_eager = documents.attention.own == "eager"
-    attend = partial(_within_one, module, window=window, is_eager=is_eager, options=options)
+    within = partial(_within_one, module, window=window, is_eager=is_eager, options=options)
     if is_whole:
-        return attend(query, key, value), None
-    each = (tensor.transpose(1, 2).split(lengths, 1) for tensor in (query, key, value))
-    outputs = [attend(*(t.transpose(1, 2) for t in three)) for three in zip(*each, strict=True)]
+        return within(query, key, value), None
+    each = (torch.split(tensor.transpose(1, 2), list(lengths), 1) for tensor in (query, key, value))
+    outputs = [within(*(t.transpose(1, 2) for t in three)) for three in zip(*each, strict=True)]
     return torch.cat(outputs, 1), None
 
 
@@ -147,5 +147,5 @@ def _within_one(
     return torch.cat(outputs, 1)
 
 
-AttentionInterface.register(_NAME, _attend)
+AttentionInterface.register(_NAME, attend)
 AttentionMaskInterface.register(_NAME, _window)

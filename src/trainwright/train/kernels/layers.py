@@ -38,14 +38,14 @@ class Fused:
 def fuse_layers(model: nn.Module, candidates: Sequence[Functions], like: Tensor) -> Fused:
     """`like` has the device and the dtype of the run. The model's own weights are not read."""
     fused = Fused()
-    # fp32 tells the formulas apart, and the run's dtype shows the kernels as they will be called.
-    likes = [like.to(dtype) for dtype in dict.fromkeys((torch.float32, like.dtype))]
     for kind, fuse in (("RMSNorm", _norm), ("SwiGLU", _mlp), ("RoPE", _rotary)):
         left = list(candidates)
         for module in model.modules():
             for functions in left:
-                if all(forwards := [fuse(module, functions, each) for each in likes]):
-                    module.forward = partial(forwards[0], module)  # type: ignore[arg-type]
+                # fp32 tells formulas apart, and the run's dtype tries the kernels that will run.
+                forward = fuse(module, functions, like.float())
+                if forward and (like.dtype == torch.float32 or fuse(module, functions, like)):
+                    module.forward = partial(forward, module)
                     fused.used.setdefault(functions.name, set()).add(kind)
                     while left[0] is not functions:
                         fused.failed.setdefault(left.pop(0).name, set()).add(kind)
@@ -96,7 +96,7 @@ def _takes_one(module: nn.Module) -> bool:
 
 
 def _norm(module: Any, functions: Functions, like: Tensor) -> Forward | None:
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    eps: Any = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     weight = getattr(module, "weight", None)
     if not type(module).__name__.endswith("RMSNorm") or weight is None or not _takes_one(module):
         return None

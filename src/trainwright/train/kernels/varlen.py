@@ -65,8 +65,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
 
 def _efficient(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
     """For fp32 and for cards before Ampere. It knows no grouped heads."""
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    query, key, value = ungrouped(query, key, value)
     outputs: list[Tensor] = torch.ops.aten._efficient_attention_forward(
         *(query[None], key[None], value[None], None),
         *(layout.bounds, layout.bounds, layout.longest, layout.longest),
@@ -77,6 +76,12 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Ten
         window_size=layout.window,
     )
     return outputs[0][0]
+
+
+def ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if (group := query.shape[1] // key.shape[1]) == 1:
+        return query, key, value
+    return query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
 
 FLASH_ATTN = Kernel("flash-attn", _flash_attn)
@@ -101,7 +106,9 @@ def suits(kernel: Kernel, config: Any, like: Tensor) -> bool:
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     lengths = torch.tensor([150, 1, 41], device=like.device)  # More than one tile of a kernel.
     bounds = F.pad(lengths.cumsum(0), (1, 0)).int()
-    inputs = noise(192, heads + 2 * shared, width, like=like).split([heads, shared, shared], 1)
+    inputs = torch.split(
+        noise(192, heads + 2 * shared, width, like=like), [heads, shared, shared], 1
+    )
 
     def is_right(window: int | None) -> bool:
         layout = Layout(bounds, 150, window, scale=0.8 / width**0.5)
@@ -133,6 +140,6 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor
     distance = places[:, None] - places
     mask = (document[:, None] == document) & (distance >= 0)
     mask &= distance < (layout.window or len(query))
-    by_head = [tensor.transpose(0, 1) for tensor in (query, key, value)]
-    output = F.scaled_dot_product_attention(*by_head, mask, scale=layout.scale, enable_gqa=True)  # type: ignore[misc, arg-type]
+    query, key, value = (tensor.transpose(0, 1) for tensor in ungrouped(query, key, value))
+    output = F.scaled_dot_product_attention(query, key, value, mask, scale=layout.scale)
     return output.transpose(0, 1)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -44,8 +46,7 @@ class Sizer:
         try:
             from trainwright.train.plan.rehearsal import trace_memory
 
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with _silence():
                 memory = trace_memory(config, self.tokenizer, load, machine)
         except Exception as error:  # It rests on private parts of torch, and on the model's code.
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -129,6 +130,18 @@ class Sizer:
         loss = min(tokens * shape.vocabulary * 6, most_logits) + 6 * head * (not config.model.lora)
         activations = (kept + copies) * value_bytes + loss
         return replace(self._state(config, machine), activations=activations, tokens=tokens)
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """What the libraries have to say of the real step, they say in the ranks."""
+    logging.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _savings(config: Config, machine: Machine) -> Iterator[tuple[Config, list[str]]]:

@@ -53,7 +53,11 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default:
             return False  # A fake tensor has no value, and a model may still ask for one.
-        result = func(*args, **(kwargs or {}))
+        if func.__name__.startswith("_grouped_mm."):  # On fake tensors, it takes only bf16.
+            first, second = (tensor.bfloat16() for tensor in args[:2])
+            result = func(first, second, *args[2:], **(kwargs or {})).to(args[0].dtype)
+        else:
+            result = func(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor):
                 self._count(local(leaf).untyped_storage())

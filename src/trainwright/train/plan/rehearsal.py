@@ -28,7 +28,7 @@ from trainwright.train.engine.selftest import Paths, logits_through, sample_batc
 from trainwright.train.engine.trainer import Trainer
 from trainwright.train.kernels.attention import Attention
 from trainwright.train.kernels.layers import Fused
-from trainwright.train.kernels.varlen import EFFICIENT, FLASH
+from trainwright.train.kernels.varlen import FLASH, Kernel, Layout, ungrouped
 from trainwright.train.model.architecture import block_stack, blocks, head_of, outline
 from trainwright.train.model.build import Built, stored_dtype
 from trainwright.train.plan.machine import Machine
@@ -122,7 +122,7 @@ class Rehearsal(Trainer):
         if self._machine.gpu and attention.own != "eager":
             has_flash = self.dtype != "fp32" and not self._machine.gpu_without_bf16
             # For whole rows too: the CPU's SDPA keeps more than a GPU's when there is dropout.
-            kernel = replace(FLASH if has_flash else EFFICIENT, is_flash=False)
+            kernel = Kernel("", FLASH.attend if has_flash else _as_efficient, is_flash=False)
             attention = replace(attention, kernel=kernel)
         with self.parallel.inference() as run:
             if run(lambda model: logits_through(attention, model, batch)) is None:  # type: ignore[arg-type]
@@ -156,6 +156,11 @@ def _ranks(machine: Machine) -> Iterator[World]:
     finally:
         if machine.ranks > 1:
             dist.destroy_process_group()
+
+
+def _as_efficient(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+    """Keeps what the memory-efficient kernel keeps, whose backward pass takes no fake tensors."""
+    return FLASH.attend(*ungrouped(query, key, value), layout)
 
 
 def _fake(tensor: Tensor, frozen: torch.dtype, device: torch.device) -> Tensor:

@@ -50,7 +50,9 @@ def read_model(root: Keys) -> Model:
 def uses_sequence_id(root: Keys) -> bool:
     """Whether attention stays within each document of a row."""
     keys = root.section("model")
-    owner = keys.section("config_overrides") if keys.tree.get("name") == "hf_causal_lm" else keys
+    if (name := keys.tree.get("name")) not in ("hf_causal_lm", "mpt_causal_lm"):
+        return False
+    owner = keys.section("config_overrides") if name == "hf_causal_lm" else keys
     return bool(owner.section("attn_config").take("attn_uses_sequence_id", bool, False))
 
 
@@ -73,7 +75,6 @@ def _read_hub_model(keys: Keys) -> Model:
     overrides.ignore("use_cache init_device", "it does not change training")
     attention = overrides.section("attn_config")
     attention.ignore("attn_impl", KERNEL)
-    attention.take("attn_uses_sequence_id", bool)  # It is the data's to honour.
     attention.unsupported("prefix_lm", "a prefix LM")
     settings = overrides.rest()
     if changed := attention.rest():
