@@ -34,6 +34,7 @@ SHAPES = {  # Llamas with a tied head: the vocabulary, width, MLP's width, layer
 }
 UNTIMED_STEPS = 3
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+TUNED_MALLOC |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 DEFAULT, TUNED, OURS = "Trainer, defaults", "Trainer, tuned", "trainwright"
 
 

@@ -87,7 +87,8 @@ def _request(args: argparse.Namespace) -> Request:
 def _machine(args: argparse.Namespace) -> Machine:
     from trainwright.train.plan import Machine, usable_gpus
 
-    gpus = () if args.gpu_memory is not None else usable_gpus()
+    described = None if args.gpu_memory is None else _gpu_memory(args)
+    gpus = () if described else usable_gpus()
     default_nproc = "gpu" if gpus else "1"
     if layout := job_from(args, (), default_nproc).layout:
         ranks, local_ranks = layout.world_size, layout.local_world_size or layout.nproc
@@ -95,9 +96,9 @@ def _machine(args: argparse.Namespace) -> Machine:
         local_ranks = resolve_nproc(args.nproc_per_node or default_nproc)
         fewest = (args.nnodes or "1").partition(":")[0]
         ranks = local_ranks * (int(fewest) if fewest.isdecimal() else 1)
-    if args.gpu_memory is None:
-        return Machine.of(gpus, ranks, local_ranks)
-    return Machine.described(_gpu_memory(args), ranks, local_ranks)
+    if described:
+        return Machine.described(described, ranks, local_ranks)
+    return Machine.of(gpus, ranks, local_ranks)
 
 
 def _gpu_memory(args: argparse.Namespace) -> int:
@@ -105,7 +106,7 @@ def _gpu_memory(args: argparse.Namespace) -> int:
 
     if not (args.dry_run or args.write_config):
         raise usage_error("--gpu-memory describes another machine, so it goes with --dry-run")
-    if args.nproc_per_node in ("auto", "cpu"):
+    if args.nproc_per_node in ("auto", "cpu", "gpu"):
         raise usage_error("with --gpu-memory, give --nproc-per-node that machine's number of GPUs")
     with suppress(TrainwrightError):
         if (size := parse_bytes("", re.sub(r"(?i)(?<=[mgt])$", "b", args.gpu_memory))) >= 1 << 20:

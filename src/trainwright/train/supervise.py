@@ -49,7 +49,7 @@ def train(config: Config, out: Path, job: Job, supervision: Supervision) -> Outc
             run_dir=supervision.run_dir or out,
             saved_so_far=partial(bytes_being_saved, out / CHECKPOINTS),
         )
-        device = {NEEDS_GPU: "1"} if needs.uses_gpus else {}
+        device = {NEEDS_GPU: "1"} if needs.uses_gpus else _huge_pages()
         job = replace(job, needs=needs, env={**_threads(job.layout), **device, **job.env})
         return launch.run_job(job, supervision)
 
@@ -65,6 +65,11 @@ def _threads(layout: Layout | None) -> dict[str, str]:
     )
     ranks = layout.local_world_size or layout.nproc
     return {"OMP_NUM_THREADS": str(max(1, int(min(filter(None, limits)) // ranks)))}
+
+
+def _huge_pages() -> dict[str, str]:
+    """Large products on a CPU otherwise lose a twentieth of their time to address translation."""
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import pytest
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, checkpoints, metrics
+from trainwright.host.limits import Memory
 from trainwright.train.checkpoint import save, verify_checkpoint
 from trainwright.train.engine.trainer import Trainer
 
@@ -135,6 +136,24 @@ def test_training_goes_on_while_a_disk_stalls(configured, tmp_path):
     shutil.copytree(out, tmp_path / "again", ignore=shutil.ignore_patterns(f"step-{STEPS}"))
     Run(config, tmp_path / "again", 2).succeed()
     assert_same_run(tmp_path / "again", out)
+
+
+def have_no_room(victim, rank):
+    if rank == victim:
+        save.read_usable_memory = lambda: Memory(total=1 << 30, available=1000)
+
+
+def test_a_save_streams_where_the_host_has_no_room_for_a_copy(configured, tmp_path):
+    config = configured(parallel="fsdp")
+    roomy = Run(config, tmp_path / "roomy", 2).succeed()
+
+    run = Run(config, tmp_path / "tight", 2, before=partial(have_no_room, 0)).succeed()
+
+    assert "no room for a copy" in run.output(0) and "no room" not in roomy.output()
+    assert_same_run(run.out, roomy.out)
+    tiny.assert_identical(
+        *(tiny.stored_tensors(r.out / "checkpoints/step-10") for r in (run, roomy))
+    )
 
 
 def test_a_run_moves_between_world_sizes_and_strategies(examples, tmp_path):

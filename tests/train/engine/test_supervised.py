@@ -59,9 +59,41 @@ def test_fsdp_trains_saves_and_stops_on_sigterm_in_a_full_dev_shm(examples, tmp_
         said = launcher.communicate()[0]
 
     assert launcher.returncode == 128 + signal.SIGTERM, said
-    assert "tokens/s" in said and "the same command goes on" in said and "Traceback" not in said
+    assert (
+        "tokens/s  MFU" in said and "the same command goes on" in said and "Traceback" not in said
+    )
     assert f"step-{max(metrics(out, 'loss'))}" in checkpoints(out)
     assert read_report(out)["findings"][0]["cause"] == "terminated-externally"
+
+
+SLOW_SAVE = """
+import os, signal, sys, time
+from pathlib import Path
+
+folder = Path(sys.argv[1], "checkpoints/.step-1.a/checkpoint")
+folder.mkdir(parents=True)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+with open(folder / "__0_0.distcp", "wb", buffering=0) as file:
+    file.write(b"x")
+    os.kill(os.getppid(), signal.SIGTERM)
+    for _ in range(100):
+        file.write(b"x")
+        time.sleep(0.05)
+Path(sys.argv[1], "written").touch()
+time.sleep(1000)
+"""
+
+
+def test_a_save_outlasts_the_grace_for_as_long_as_it_advances(tmp_path):
+    save(tiny.config(), tmp_path / "config.json")
+    supervisor = SUPERVISOR.replace("*rank_arguments(out)", f"'-c', {SLOW_SAVE!r}, str(out)")
+    supervisor = supervisor.replace("node(2)", "node(1)").replace("ion())", "ion(grace=2))")
+
+    ended = subprocess.run(
+        [sys.executable, "-c", supervisor, tmp_path / "config.json", tmp_path], timeout=120
+    )
+
+    assert ended.returncode == 128 + signal.SIGTERM and (tmp_path / "written").exists()
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):

@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 
 from trainwright.train.batches.batch import Batch, collate
 from trainwright.train.batches.example import Example
-from trainwright.train.engine.loss import chunked_loss, head_cross_entropy, plain_loss, run_model
+from trainwright.train.engine.loss import chunked_loss, plain_loss, run_model
 from trainwright.train.kernels.agreement import agrees, noise
 from trainwright.train.kernels.attention import Attention
 from trainwright.train.kernels.varlen import kernels_for, suits
+from trainwright.train.kernels.vocabulary import head_cross_entropy
 from trainwright.train.model.architecture import head_of
 
 _LENGTH = 4

@@ -20,7 +20,7 @@ from trainwright.train.checkpoint.state import RunState
 from trainwright.train.config import Config
 from trainwright.train.engine.answers import generate
 from trainwright.train.engine.flops import Flops
-from trainwright.train.engine.loss import CPU_CHUNK, GPU_CHUNK, chunked_loss, plain_loss
+from trainwright.train.engine.loss import chunked_loss, plain_loss
 from trainwright.train.engine.memory import cpu_microbatch_tokens, fit_gpu_rows
 from trainwright.train.engine.optimizer import Optimizer
 from trainwright.train.engine.parallel import Single, choose_parallelism, wrap_blocks
@@ -28,6 +28,7 @@ from trainwright.train.engine.precision import DTYPES, LossScale, choose_dtype
 from trainwright.train.engine.selftest import Paths, SelfTest, Test, sample_batch
 from trainwright.train.kernels.functions import functions_for
 from trainwright.train.kernels.layers import Fused, follow_autocast, fuse_gelu, fuse_layers
+from trainwright.train.kernels.vocabulary import CPU_CHUNK, GPU_CHUNK, embed_in_place
 from trainwright.train.model.architecture import blocks
 from trainwright.train.model.build import Built, build_model
 from trainwright.train.world import World
@@ -70,6 +71,8 @@ class Trainer:
         model = self.built.model
         follow_autocast(model)
         fuse_gelu(model)
+        if not self.parallel.in_step:
+            embed_in_place(model.get_input_embeddings())
         self.fused = self._fuse()
         sample = sample_batch(model, rows=1, length=2).to(world.device)
         self.parallel.take_model(model, partial(plain_loss, batch=sample))
@@ -91,7 +94,7 @@ class Trainer:
                 self.built.model, rows=rows, length=length, packed=self.paths.packs
             )
             with torch.compiler.set_stance("force_eager"):
-                self.parallel.backward(self._loss_of(batch), 0.0, is_last=True)
+                self.add_gradients(batch, 0.0, is_last=True)
 
         if self._world.device.type != "cuda":
             return
@@ -124,7 +127,7 @@ class Trainer:
         scale = self.loss_scale.value if self.loss_scale else 1.0
         weight = scale * world.size / max(1, targets)
         own_losses = [
-            self.parallel.backward(self._loss_of(part), weight, is_last=index == len(parts))
+            self.add_gradients(part, weight, is_last=index == len(parts))
             for index, part in enumerate(parts, start=1)
         ]
         own = torch.stack(own_losses).double().sum(), self.optimizer.local_gradient_norm().double()
@@ -135,6 +138,11 @@ class Trainer:
             self.optimizer.step(lr_factor=lr_factor, norm=norm, loss_scale=scale)
         self._zero_gradients()
         return Step(loss, norm, int(tokens), flops, has_bad_gradient=not self._accepts(norm))
+
+    def add_gradients(self, part: Batch, weight: float, *, is_last: bool) -> torch.Tensor:
+        """Those of `weight` times the summed loss, which is returned."""
+        loss_of = self._loss_of(part, None if self.parallel.in_step else weight)
+        return self.parallel.backward(loss_of, weight, is_last=is_last)
 
     def measure(self, parts: Sequence[Batch]) -> list[float]:
         """The summed loss of each of this rank's `parts`."""
@@ -211,8 +219,9 @@ class Trainer:
         vocabulary, width = next(model.get_input_embeddings().parameters()).shape
         return width * len(blocks(model)) + (0 if self.paths.chunks_loss else vocabulary)
 
-    def _loss_of(self, batch: Batch) -> partial[torch.Tensor]:
-        loss = partial(chunked_loss, chunk=self._chunk) if self.paths.chunks_loss else plain_loss
+    def _loss_of(self, batch: Batch, factor: float | None = None) -> partial[torch.Tensor]:
+        chunked = partial(chunked_loss, chunk=self._chunk, factor=factor)
+        loss = chunked if self.paths.chunks_loss else plain_loss
         return partial(loss, batch=batch.to(self._world.device), attention=self.paths.attention)
 
     def _in_step(self, parts: Sequence[Batch], counts: Sequence[float]) -> list[Batch]:

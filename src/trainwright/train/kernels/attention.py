@@ -8,22 +8,25 @@ attention.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainwright.train.batches.batch import Batch
-from trainwright.train.kernels.varlen import Kernel, Layout
+from trainwright.train.kernels.varlen import Kernel, Layout, ungrouped
 
 _NAME = "trainwright"
-_QUERIES_AT_ONCE = 512  # Where a mask is needed after all.
+# Where a mask is needed after all, queries go in blocks, each with only the keys that it can see.
+_QUERIES_AT_ONCE = 512
+# The CPU's kernel skips masked pairs only 512 keys at a time, so short documents go in blocks too.
+_SHORT, _SHORT_AT_ONCE = range(129, 1025), 64
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Attention:
     """How one model attends."""
 
     own: str  # The model's own implementation, such as sdpa.
-    kernel: Kernel | None = None  # None: one document at a time, through the model's own.
+    kernel: Kernel | None = None  # None: one document at a time, by SDPA or the model's own.
     calls: list[nn.Module] | None = None  # For the self-test: the layers that have called it.
 
     @classmethod
@@ -108,8 +111,11 @@ def attend(
         layout = Layout(documents.bounds, max(lengths), window, scale, dropout)
         query, key, value = (t.transpose(1, 2).flatten(0, 1) for t in (query, key, value))
         return torch.unflatten(kernel.attend(query, key, value, layout), 0, (rows, tokens)), None
-    is_eager = documents.attention.own == "eager"
-    within = partial(_within_one, module, window=window, is_eager=is_eager, options=options)
+    if documents.attention.own == "eager":  # The model's own function knows its caps and sinks.
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        within = partial(_in_blocks, lambda *four: eager(module, *four, **options)[0], window)
+    else:
+        within = partial(_by_sdpa, window, options, has_flash=kernel is not None)
     if is_whole:
         return within(query, key, value), None
     each = (torch.split(tensor.transpose(1, 2), list(lengths), 1) for tensor in (query, key, value))
@@ -117,33 +123,47 @@ def attend(
     return torch.cat(outputs, 1), None
 
 
-def _within_one(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    window: int | None,
-    is_eager: bool,
-    options: dict[str, Any],
+def _by_sdpa(
+    window: int | None, options: dict[str, Any], *three: Tensor, has_flash: bool
 ) -> Tensor:
-    """The model's own function, which knows of its soft caps and sinks, on a document a row."""
-    own: Any = sdpa_attention_forward
-    if is_eager:
-        own = sys.modules[type(module).__module__].eager_attention_forward
-    elif not window:
-        return own(module, query, key, value, None, **options)[0]  # type: ignore[no-any-return]
-    length, outputs = query.shape[2], []
-    reach = window or length
-    step = min(reach, _QUERIES_AT_ONCE)
-    for start in range(0, length, step):
-        first, stop = max(0, start + 1 - reach), min(length, start + step)
-        places = torch.arange(first, stop, device=query.device)
-        distance = places[start - first :, None] - places
-        mask = query.new_zeros((1, 1, *distance.shape))
-        mask.masked_fill_((distance < 0) | (distance >= reach), torch.finfo(mask.dtype).min)
-        seen = key[:, :, first:stop], value[:, :, first:stop]
-        outputs.append(own(module, query[:, :, start:stop], *seen, mask, **options)[0])
+    def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        if query.is_cuda and not has_flash:  # Grouped heads would take the quadratic kernel.
+            query, key, value = ungrouped(query, key, value)
+        return F.scaled_dot_product_attention(
+            *(query, key, value, mask),
+            dropout_p=options.get("dropout", 0.0),
+            is_causal=mask is None,
+            scale=options.get("scaling"),
+            enable_gqa=query.shape[1] != key.shape[1],
+        ).transpose(1, 2)
+
+    if three[0].is_cpu and three[0].shape[2] in _SHORT:
+        return _in_blocks(sdpa, window, *three, most=_SHORT_AT_ONCE)
+    return _in_blocks(sdpa, window, *three) if window else sdpa(*three).contiguous()
+
+
+def _in_blocks(
+    function: Callable[..., Tensor],
+    window: int | None,
+    *three: Tensor,
+    most: int = _QUERIES_AT_ONCE,
+) -> Tensor:
+    """Each row is one document."""
+    queries, keys, values = three
+    reach = min(window or keys.shape[2], keys.shape[2])
+    step = min(reach, most)
+    # For a block, and the `reach` keys before it. The first and last blocks take a part of it.
+    distance = torch.arange(reach, reach + step, device=keys.device)[:, None]
+    distance = distance - torch.arange(reach + step, device=keys.device)
+    mask = queries.new_zeros((1, 1, *distance.shape))
+    mask.masked_fill_((distance < 0) | (distance >= reach), torch.finfo(mask.dtype).min)
+    outputs = []
+    for index, query in enumerate(torch.split(queries, step, 2)):
+        start, count = index * step, query.shape[2]
+        earlier = min(start, reach)
+        seen = slice(start - earlier, start + count)
+        part = mask[..., :count, reach - earlier : reach + count]
+        outputs.append(function(query, keys[:, :, seen], values[:, :, seen], part))
     return torch.cat(outputs, 1)
 
 

@@ -22,13 +22,15 @@ from torch.utils._pytree import tree_leaves
 from trainwright.train.batches.batch import Batch, collate
 from trainwright.train.config import Config
 from trainwright.train.config.schema import Dtype
-from trainwright.train.engine.loss import GPU_CHUNK, run_model
+from trainwright.train.engine.loss import run_model
 from trainwright.train.engine.parallel import Replicated, Single
 from trainwright.train.engine.selftest import Paths, logits_through, sample_batch, sample_examples
 from trainwright.train.engine.trainer import Trainer
 from trainwright.train.kernels.attention import Attention
-from trainwright.train.kernels.layers import Fused
+from trainwright.train.kernels.functions import OWN
+from trainwright.train.kernels.layers import Fused, fuse_layers
 from trainwright.train.kernels.varlen import FLASH, Kernel, Layout, ungrouped
+from trainwright.train.kernels.vocabulary import GPU_CHUNK
 from trainwright.train.model.architecture import block_stack, blocks, head_of, outline
 from trainwright.train.model.build import Built, stored_dtype
 from trainwright.train.plan.machine import Machine
@@ -112,7 +114,7 @@ class Rehearsal(Trainer):
 
     def _fuse(self) -> Fused:
         with _for_real():
-            return super()._fuse()
+            return fuse_layers(self.built.model, [OWN], torch.empty(0))
 
     def _choose_paths(self, *, wants_packing: bool) -> Paths:
         model = self.built.model

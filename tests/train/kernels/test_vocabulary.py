@@ -1,8 +1,10 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from trainwright.train.engine.loss import head_cross_entropy
+from trainwright.train.kernels.vocabulary import embed_in_place, head_cross_entropy
 
 VOCABULARY = 20_000  # With this many, 1,100 rows are three chunks.
 
@@ -50,3 +52,20 @@ def test_a_hopeless_prediction_has_a_finite_loss():
         torch.testing.assert_close(
             head_cross_entropy(states * 1e3, weight, None, targets), expected
         )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_a_tied_embedding_gets_both_its_gradients_in_place(dtype, tolerance):
+    torch.manual_seed(0)
+    ours = torch.nn.Embedding(45, 8, padding_idx=3)  # 45 rows are padded for 16 bits.
+    plain, ids = copy.deepcopy(ours), torch.randint(5, (2, 30))
+    embed_in_place(ours)
+    ours.weight.grad = held = torch.ones(45, 8)
+
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        loss = head_cross_entropy(ours(ids[0]), ours.weight, None, ids[1], factor=0.25)
+    (loss * 0.25).backward()
+
+    (F.cross_entropy(plain(ids[0]) @ plain.weight.T, ids[1], reduction="sum") / 4).backward()
+    assert ours.weight.grad is held
+    assert (held - 1 - plain.weight.grad).norm() < tolerance * plain.weight.grad.norm()
