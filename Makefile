@@ -32,7 +32,7 @@ bench: $(PEERS)/.made
 
 # Installs nothing, so that it runs offline and on the torch that the machine has.
 gpu-trial:
-	PYTHONPATH="src:$$PYTHONPATH" $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_trial.py
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_trial.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m trainwright.explain.pages docs

@@ -71,19 +71,16 @@ def take_steps(config, world):
 
 
 def measure(config, world):
-    """The peak of the tensors; and on a GPU to itself, all that the process holds there."""
     gc.collect()
     if HAS_GPU:
-        torch.cuda.empty_cache()
         take_steps(config, world)
-        free, total = torch.cuda.mem_get_info()
-        return torch.cuda.max_memory_allocated(), total - free if world.size == 1 else None
+        return torch.cuda.max_memory_allocated()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         take_steps(config, world)
     events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(index for index, event in enumerate(events) if event.name() == "steady")
     alive = accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events)
-    return max(list(alive)[start:]), None
+    return max(list(alive)[start:])
 
 
 def as_rank(rank, ranks, port, config, results):
@@ -91,11 +88,13 @@ def as_rank(rank, ranks, port, config, results):
         RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )
     share_one_gpu(rank)
+    before = HAS_GPU and torch.cuda.device_memory_used(0)  # By NVML, so with CUDA's context.
     world = World.join()
-    measured = measure(config, world)
+    tensors = measure(config, world)
+    held = torch.cuda.device_memory_used(0) - before if HAS_GPU and ranks == 1 else None
     world.leave()
     if world.leads:
-        results.send(measured)
+        results.send((tensors, held))
 
 
 def measure_apart(context, config, ranks):

@@ -84,22 +84,27 @@ def _compare(task, make_data, rounds):
         for number in range(rounds):
             # The defaults are far behind, and slow to measure.
             for label in [OURS, TUNED][:: -1 if number % 2 else 1] + [DEFAULT] * (number == 0):
-                runs[label].append(_measure(*commands[label], folder / "out", task.steps))
+                out = folder / f"out-{number}-{label[-4:]}"
+                try:
+                    runs[label].append(_measure(*commands[label], out, task.steps))
+                except ChildProcessError as error:
+                    yield {"by": label, "failed": str(error)[-3000:], "passed": False}
             peak = max(peak, _peak())
-    for label in (DEFAULT, TUNED, OURS):
+    peer = runs[TUNED] or runs[DEFAULT] or runs[OURS]
+    for label in filter(runs.get, (DEFAULT, TUNED, OURS)):
         seconds, memory, whole, loss = map(median, zip(*runs[label], strict=True))
-        ratios = [tuned[0] / own[0] for tuned, own in zip(runs[TUNED], runs[label], strict=False)]
+        ratios = [tuned[0] / own[0] for tuned, own in zip(peer, runs[label], strict=False)]
         yield {
             "model": task.model,
             "by": label,
             "tokens/s": tokens / seconds,
-            "against tuned": median(ratios),
+            "against tuned": median(ratios) if runs[TUNED] else None,
             "spread": f"{min(ratios):.2f}-{max(ratios):.2f}",
             "MFU": flops / seconds / peak,
             "host MiB": memory / 2**20,
             "whole command, s": whole,
             "last loss": f"{loss:.4f}",
-            "passed": abs(loss / runs[TUNED][0][-1] - 1) < 0.01,
+            "passed": abs(loss / peer[0][-1] - 1) < 0.01,
         }
 
 
@@ -135,7 +140,7 @@ def _write_config(folder, task, data):
         "batch": task.batch,
         "optimizer": {"lr": LR, "betas": [0.9, 0.999], "weight_decay": 0},
         "schedule": {"name": "constant", "warmup": "0 steps"},
-        "checkpoints": {"every": None},
+        "checkpoints": {"every": None, "weights_only": HAS_GPU},
         "export": None,
     }
     (folder / "config.yaml").write_text(json.dumps(config))
@@ -164,7 +169,7 @@ def _measure(command, env, out, steps):
                 break
             time.sleep(0.002 if HAS_GPU else 0.02)
     if process.wait():
-        sys.exit(log.read_text())
+        raise ChildProcessError(log.read_text())
     after = os.times()
     whole = after.elapsed - before.elapsed if HAS_GPU else sum(after[2:4]) - sum(before[2:4])
     loss = json.loads(metrics.read_text().splitlines()[-1])["loss"]

@@ -54,15 +54,17 @@ def main(batch, kind, out):
     rows, batch = json.loads(Path("rows.json").read_text()), int(batch)
     lengths = [len(row["input_ids"]) for row in rows]
     trainer, collator, loading = transformers.Trainer, padded, {}
-    settings = passes(batch, 8 if HAS_GPU else batch)  # 8 is its default.
+    # On a GPU, about what fits beside the 1 B model. Whole logits take half of it.
+    tokens = 215 * (torch.cuda.mem_get_info()[1] >> 30) if HAS_GPU else 1024
+    settings = passes(batch, tokens / 2 / max(lengths) if HAS_GPU else batch)
     if kind == "tuned":
-        trainer, tokens = Tuned, 32_768 if HAS_GPU else 1024
+        trainer = Tuned
         if len(set(lengths)) > 1:
             collator = transformers.DataCollatorWithFlattening()
             if HAS_FLASH_ATTN:
                 loading = {"attn_implementation": "flash_attention_2"}
             elif HAS_GPU:  # The mask over a pass costs the square of its length.
-                tokens = 5000
+                tokens = min(tokens, 5000)
                 torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape.
         settings = passes(batch, tokens * len(rows) / sum(lengths))
         if HAS_GPU and find_spec("liger_kernel"):

@@ -14,6 +14,9 @@ from tests.train.config.samples import (
     write_rows,
 )
 from trainwright.cli.main import main
+from trainwright.host import gpus
+from trainwright.host.install import Install, TorchBuild
+from trainwright.train.plan import machine
 
 PREPROCESSOR = """
 def ask(row):
@@ -61,6 +64,31 @@ def test_a_refused_key_fails_a_dry_run(tmp_path, capsys):
         "failed",
         ["precision"],
     )
+
+
+def test_with_a_slurm_task_a_rank_a_hybrid_is_sharded_over_its_node(tmp_path, capsys, monkeypatch):
+    for name, value in {"STEP_ID": 0, "NTASKS": 8, "NNODES": 2}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    _, report = dry_run(capsys, write(tmp_path / "run.yaml", FOUNDRY), "parallel=hybrid")
+    assert report["memory"]["weights"] == report["plan"]["parameters"]  # 4 bytes, on 4 ranks.
+
+
+@pytest.mark.parametrize("answered", [0, 3])
+def test_gpus_that_are_slow_to_answer_are_not_left_out(answered, tmp_path, capsys, monkeypatch):
+    found = tuple(gpus.Gpu(index=index) for index in range(answered))
+    driver = gpus.Driver(count=8, gpus=found, unfinished="NVML did not answer within 15 s")
+    install = Install(python="", version="", torch=TorchBuild(version="2", cuda=(13, 0)))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(machine, "read_install", lambda *_, seconds: install)
+    for module in (gpus, machine):
+        monkeypatch.setattr(module, "read_driver", lambda: driver)
+    file = write(tmp_path / "run.yaml", FOUNDRY)
+
+    status, report = dry_run(capsys, file)
+
+    assert status == 1 and "could not count the GPUs" in report["findings"][0]["summary"]
+    assert main(["train", str(file), "--dry-run", "-n", "8"]) == 0
+    assert "8 on GPU" in capsys.readouterr().out
 
 
 def test_the_plan_fits_a_narrow_terminal(tmp_path, capsys, monkeypatch):

@@ -300,6 +300,21 @@ def test_with_no_config_memory_is_saved_only_as_far_as_needed():
     assert chosen(1, 24) == ("ddp", True, 8e-5)
 
 
+def test_with_no_config_a_run_stays_an_adapters_on_a_card_that_would_hold_all():
+    large = "model.settings={n_embd: 2048, n_layer: 16, n_head: 16}"
+    tight = quick(large, gpu="card", memory=8 * GIB).config
+    assert tight.model.lora and not quick(large, gpu="card", memory=80 * GIB).config.model.lora
+    save_step_3(tight)
+    assert quick(large, gpu="card", memory=80 * GIB).resumes_from.name == "step-3"
+
+
+def test_a_pretrained_model_that_cannot_fit_is_offered_an_adapter_and_more_gpus():
+    tree = {"model": "base", "data": "rows.jsonl"}
+    large = "model.settings={n_embd: 2048, n_layer: 16, n_head: 16}"
+    adapter, gpus = plan_of(tree, large, gpu="card", memory=10 * GIB).findings[0].fixes
+    assert "add model.lora=16 (" in adapter.text and gpus.text.startswith("use 2 such GPUs")
+
+
 def test_a_model_that_cannot_fit_stops_a_run_and_only_warns_a_dry_one():
     large = ("hidden_size=4096", "num_layers=4", "zero_optimization.stage=3")
     plan = plan_of(NEOX, *large, gpu="card", memory=8 * GIB)

@@ -87,6 +87,21 @@ def test_padding_and_what_follows_eos_can_be_masked(tmp_path, tokenizer):
     assert targets(mask_eos_loss=True) == [EOD, IGNORE, 3, IGNORE]
 
 
+def test_documents_are_kept_apart_on_request(tmp_path, tokenizer):
+    folder = write_mds(tmp_path / "mds", [np.array([1, 2, EOD, 3, 4], np.int32)])
+
+    def first_batch(isolate, tokenizer=tokenizer):
+        feed = Feed(make_config(folder, batch=1, isolate_documents=isolate), tokenizer)
+        return take(feed.training(), 1)[0]
+
+    assert first_batch(False).lengths == (5,)
+    assert first_batch(True).lengths == (3, 2)
+    assert first_batch(True).position_ids.tolist() == [[0, 1, 2, 3, 4]]
+    assert first_batch({"before": 2}, None).lengths == (4, 1)
+    with pytest.raises(TrainwrightError, match=r"isolate_documents\.after=ID"):
+        first_batch(True, None)
+
+
 def test_text_rows_are_tokenized_and_cut_one_by_one(tmp_path, tokenizer):
     folder = write_mds(tmp_path / "mds", ["abcdef", "gh", "", "i"], "text", "str")
     config = make_config(folder, seq_len=4)

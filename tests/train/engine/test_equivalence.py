@@ -89,6 +89,19 @@ def test_compiled_blocks_learn_the_same(one_process, examples, tmp_path):
     assert metrics(tmp_path, "loss") == pytest.approx(metrics(one_process, "loss"), abs=1e-5)
 
 
+@pytest.mark.parametrize(("kind", "strategy"), [("mpt", "fsdp"), ("gemma2", "ddp")])
+def test_a_model_that_falls_back_says_so_and_learns_the_same_on_two_ranks(
+    kind, strategy, examples, tmp_path
+):
+    config = tiny.config(examples, model=tiny.model(kind), duration=3, parallel=strategy)
+    alone = Run(config, tmp_path / "alone").succeed().out
+
+    said = Run(config, tmp_path, 2).succeed().output(0)
+
+    assert {"mpt": "so they are padded", "gemma2": "the loss is not chunked"}[kind] in said
+    assert metrics(tmp_path, "grad_norm") == pytest.approx(metrics(alone, "grad_norm"), rel=1e-4)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_rank_without_a_sample_keeps_in_step(strategy, examples, tmp_path):
     config = tiny.config(examples, batch={"size": 1}, duration="3 steps", parallel=strategy)
@@ -107,6 +120,7 @@ def test_a_rank_without_a_sample_keeps_in_step(strategy, examples, tmp_path):
         ("gpt_neox", True, True),
         ("qwen3", True, True),
         ("phi", True, True),
+        ("mistral", True, True),
         ("mixtral", True, True),
         ("gemma2", False, True),  # It caps its logits.
         ("mpt", True, False),  # It ignores positions.

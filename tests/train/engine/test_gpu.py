@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
+from trainwright.findings import TrainwrightError
 from trainwright.train.batches.feed import Feed
 from trainwright.train.config.tokenizer import open_tokenizer
 from trainwright.train.engine.selftest import sample_batch
@@ -113,19 +114,32 @@ def test_ranks_on_nccl_learn_and_resume_as_one_does(ranks, strategy, examples, t
     assert list(metrics(tmp_path, "loss")) == list(range(1, 11))
 
 
-def test_the_automatic_microbatch_fits_and_is_not_timid():
-    model = tiny.model(
-        vocab_size=1000,
-        hidden_size=1024,
-        intermediate_size=4096,
-        num_hidden_layers=8,
-        num_attention_heads=8,
-    )
-    trainer = Trainer(tiny.config(model=model), None, GPU, wants_packing=False)
-    left = 6 << 30
-    ballast = torch.empty(
-        max(0, torch.cuda.mem_get_info()[0] - left), dtype=torch.uint8, device="cuda"
-    )
+@pytest.fixture
+def small_card(monkeypatch):
+    """Shrinks the card for this process alone, since other tests may be using it."""
+    total = torch.cuda.mem_get_info()[1]
+
+    def shrink(room):
+        torch.cuda.empty_cache()
+        size = torch.cuda.memory_reserved() + room
+        torch.cuda.set_per_process_memory_fraction(size / total)
+        monkeypatch.setattr(
+            torch.cuda, "mem_get_info", lambda _: (size - torch.cuda.memory_reserved(), size)
+        )
+
+    yield shrink
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def wide_trainer():
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    model = tiny.model(vocab_size=1000, num_hidden_layers=8, **sizes)
+    return Trainer(tiny.config(model=model), None, GPU, wants_packing=False)
+
+
+def test_the_automatic_microbatch_fits_and_is_not_timid(small_card):
+    trainer = wide_trainer()
+    small_card(6 << 30)
 
     trainer.fit_microbatch(512, most_rows=128)
     torch.cuda.reset_peak_memory_stats()
@@ -133,6 +147,21 @@ def test_the_automatic_microbatch_fits_and_is_not_timid():
         trainer.step(sample_batch(trainer.built.model, rows=128, length=512), step, 1.0)
 
     assert 512 < trainer.microbatch_tokens < 128 * 512
-    assert torch.cuda.max_memory_allocated() - ballast.nbytes > left / 2
-    del ballast
-    torch.cuda.empty_cache()
+    assert torch.cuda.max_memory_allocated() > 3 << 30
+
+
+def test_no_room_for_the_optimizer_is_said_before_the_first_step(small_card):
+    trainer = wide_trainer()
+    small_card(trainer.optimizer.state_bytes(local=True))
+
+    with pytest.raises(TrainwrightError, match=r"gpu-oom.*no room for a sequence of 512 tokens"):
+        trainer.fit_microbatch(512, most_rows=128)
+
+
+def test_compiled_blocks_learn_what_fused_ones_do(examples, tmp_path):
+    fused, compiled = (
+        Run(tiny.config(examples, compile=flag), tmp_path / str(flag), gpus=True)
+        for flag in (False, True)
+    )
+    expected = metrics(fused.succeed().out, "loss")
+    assert metrics(compiled.succeed().out, "loss") == pytest.approx(expected, abs=0.02)

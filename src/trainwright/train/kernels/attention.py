@@ -163,6 +163,7 @@ def _in_blocks(
         earlier = min(start, reach)
         seen = slice(start - earlier, start + count)
         part = mask[..., :count, reach - earlier : reach + count]
+        part = part.clone() if part.is_cuda else part  # CUDA's kernel needs it aligned.
         outputs.append(function(query, keys[:, :, seen], values[:, :, seen], part))
     return torch.cat(outputs, 1)
 

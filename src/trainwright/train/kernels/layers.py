@@ -103,7 +103,8 @@ def _norm(module: Any, functions: Functions, like: Tensor) -> Forward | None:
 
     def forward(offset: int, norm: Any, states: Tensor) -> Tensor:
         with torch.autocast(states.device.type, enabled=False):
-            output = functions.rms_norm(states, norm.weight + 1 if offset else norm.weight, eps)
+            scale = norm.weight.float() + 1 if offset else norm.weight
+            output = functions.rms_norm(states, scale, eps)
         return _computed(output)  # Once, where autocast would keep a copy for each projection.
 
     def on_weight(function: Forward) -> Forward:

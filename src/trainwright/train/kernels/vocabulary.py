@@ -18,7 +18,7 @@ CPU_CHUNK, GPU_CHUNK = 1 << 23, 1 << 28
 _FEWEST_ROWS = 512
 _ALIGNMENT = 8  # Tensor cores are several times slower on rows of another length, like GPT-2's.
 _SAFE_IN_FP16 = 1 << 15
-_SUMS_IN_FP32 = torch.__version__ >= "2.8"  # CUDA adds a 16-bit product straight to an fp32 tensor.
+_SUMS_IN_FP32 = torch.__version__ >= "2.10"  # CUDA adds a 16-bit product straight to fp32.
 
 
 def embed_in_place(embedding: nn.Module) -> None:

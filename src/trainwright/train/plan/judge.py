@@ -38,7 +38,8 @@ def _too_large(plan: Plan) -> Iterator[Finding]:
         return
     # Uneven examples may never fill a pass as the trace did, and a compiler keeps less.
     is_reached = not plan.data or not plan.data.is_uneven or memory.tokens == plan.data.longest
-    is_exact = is_reached and not (memory.untraced or config.compile)
+    # A real run is let try, since the model may have kernels for a GPU that the trace lacks.
+    is_exact = is_reached and machine.is_elsewhere and not (memory.untraced or config.compile)
     is_sure = (memory.tensors if is_exact else memory.state) > machine.memory
     yield Finding(
         "gpu-oom" if machine.gpu else "host-oom",
