@@ -24,7 +24,7 @@ from trial_support import HAS_GPU, LR, parser, report
 
 from trainwright.train.batches.batch import collate
 from trainwright.train.batches.example import Example
-from trainwright.train.engine.flops import Flops, measured_peak, published_peak
+from trainwright.train.engine.flops import Flops, Peak
 
 SHAPES = {  # Llamas with a tied head: the vocabulary, width, MLP's width, layers and heads.
     "toy": (512, 64, 128, 2, 2, 1),
@@ -109,11 +109,9 @@ def _compare(task, make_data, rounds):
 
 
 def _peak():
-    if not HAS_GPU:
-        torch.set_num_threads(1)
-        return measured_peak(torch.device("cpu"), torch.float32)
-    published = published_peak(torch.cuda.get_device_name(), torch.bfloat16)
-    return published or measured_peak(torch.device("cuda"), torch.float16)
+    torch.set_num_threads(1)
+    where = ("cuda", torch.float16) if HAS_GPU else ("cpu", torch.float32)
+    return Peak.of(torch.device(where[0]), where[1]).flops
 
 
 def _write_model(folder, task, rows):

@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import container, read_report
 from tests.train.engine import tiny
@@ -64,6 +65,8 @@ def test_fsdp_trains_saves_and_stops_on_sigterm_in_a_full_dev_shm(examples, tmp_
     )
     assert f"step-{max(metrics(out, 'loss'))}" in checkpoints(out)
     assert read_report(out)["findings"][0]["cause"] == "terminated-externally"
+    tracked = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert all(event.value > 0 for event in tracked.Scalars("mfu"))
 
 
 SLOW_SAVE = """

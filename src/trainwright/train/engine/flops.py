@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +73,17 @@ class Flops:
         )
         products = self._per_token * batch.tokens + self._per_target * batch.loss_tokens
         return products + self._per_pair * pairs
+
+
+class Peak(NamedTuple):
+    flops: float  # A second.
+    is_published: bool
+
+    @classmethod
+    def of(cls, device: torch.device, dtype: torch.dtype) -> Peak:
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        published = published_peak(card, dtype)
+        return cls(published or measured_peak(device, dtype), is_published=bool(published))
 
 
 def published_peak(card: str, dtype: torch.dtype) -> float | None:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import gc
 import math
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from trainwright.findings import Finding, Fix, TrainwrightError
-from trainwright.findings.text import format_list, printable
+from trainwright.findings.text import printable
 from trainwright.launch import report_finding
 from trainwright.train.batches.feed import Feed
 from trainwright.train.checkpoint.folder import (
@@ -32,7 +30,8 @@ from trainwright.train.checkpoint.resume import (
 from trainwright.train.checkpoint.state import RunState
 from trainwright.train.config import Config
 from trainwright.train.config.tokenizer import open_tokenizer
-from trainwright.train.engine.flops import measured_peak, published_peak
+from trainwright.train.engine.choices import describe_choices
+from trainwright.train.engine.flops import Peak
 from trainwright.train.engine.loop import Loop
 from trainwright.train.engine.memory import keep_freed_memory
 from trainwright.train.engine.precision import DTYPES
@@ -78,12 +77,15 @@ def train_rank(config: Config, out: Path, world: World, requests: Requests) -> E
     if world.leads:
         _require_room(config, out, trainer, saves=timeline.saves_after(step))
         resumed = step if resume else None
-        peak, source = _peak(world.device, DTYPES[trainer.dtype])
+        peak = Peak.of(world.device, DTYPES[trainer.dtype])
+        flops = peak.flops * world.size
         recorder = LeadRecorder(
-            config, out, total=timeline.total, resumed=resumed, peak=peak * world.size, warn=warn
+            config, out, total=timeline.total, resumed=resumed, peak=flops, warn=warn
         )
-        for line in _announcement(trainer, feed, world, resume, peak=f"{source} {_rate(peak)}"):
+        for line in describe_choices(trainer, world, peak, feed.longest):
             recorder.say(line)
+        if resume:
+            recorder.say(f"resuming from {_shown(resume.checkpoint)}")
     with recorder:
         loop = Loop(
             config=config,
@@ -171,39 +173,6 @@ def _require_room(config: Config, out: Path, trainer: Trainer, *, saves: int) ->
         keep=config.checkpoints.keep,
         export_bytes=export_bytes,
     )
-
-
-def _peak(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """What one rank's MFU is a share of, and where that figure is from."""
-    if device.type == "cuda" and (peak := published_peak(torch.cuda.get_device_name(), dtype)):
-        return peak, "the card's published"
-    return measured_peak(device, dtype), "a matrix product's measured"
-
-
-def _rate(flops: float) -> str:
-    return f"{flops / 1e12:,.0f} TFLOP/s" if flops >= 1e13 else f"{flops / 1e9:,.0f} GFLOP/s"
-
-
-def _announcement(
-    trainer: Trainer, feed: Feed, world: World, resume: Resume | None, *, peak: str
-) -> Iterator[str]:
-    ranks = f" on {world.size} ranks" if world.size > 1 else ""
-    tokens = max(trainer.microbatch_tokens, feed.longest)
-    yield (
-        f"training in {trainer.dtype} on {world.device.type}: "
-        f"{trainer.parallel.name}{ranks}, at most {tokens:,} tokens a pass"
-    )
-    attention, fused = trainer.paths.attention, trainer.fused
-    means = "a document at a time" if attention else "as the model has it"
-    means = f"by {attention.kernel.name}" if attention and attention.kernel else means
-    layers = (f"; {format_list(sorted(kinds))} by {name}" for name, kinds in fused.used.items())
-    yield f"attention {means}{''.join(layers)}"
-    yield from trainer.paths.fallbacks
-    for name, kinds in fused.failed.items():
-        yield f"{format_list(sorted(kinds))} by {name} failed the self-test, and so by PyTorch"
-    yield f"MFU is the share of {peak} a rank"
-    if resume:
-        yield f"resuming from {_shown(resume.checkpoint)}"
 
 
 def _shown(path: Path) -> Path:
