@@ -77,10 +77,33 @@ def measure(config, world):
         return torch.cuda.max_memory_allocated()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         take_steps(config, world)
-    events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    start = next(index for index, event in enumerate(events) if event.name() == "steady")
-    alive = accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events)
-    return max(list(alive)[start:])
+        gc.collect()
+    return peak(sorted(walk(profiled.profiler.kineto_results.experimental_event_tree())))
+
+
+def walk(events):
+    """When memory was taken or freed, where, and how much. The steady step's start has no place."""
+    for event in events:
+        if event.name == "[memory]":
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        elif event.name == "steady":
+            yield event.start_time_ns, 0, 0
+        yield from walk(event.children)
+
+
+def peak(events):
+    """The profiler misses what gloo frees on its own threads, so that counts only for a moment."""
+    changes, taken = [0] * (len(events) + 1), {}
+    for index, (_, place, size) in enumerate(events):
+        if size > 0:
+            changes[index] += size
+            changes[index + 1] -= size
+            taken[place] = index
+        elif place in taken:
+            changes[taken.pop(place) + 1] -= size
+            changes[index] += size
+    start = next(index for index, (_, place, _) in enumerate(events) if not place)
+    return max(list(accumulate(changes))[start:])
 
 
 def as_rank(rank, ranks, port, config, results):

@@ -1,5 +1,7 @@
 """Which device a rank takes. CUDA is stood in for."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,9 +31,12 @@ def test_only_a_slurm_task_takes_the_one_gpu_that_it_sees(monkeypatch):
     assert device_of(3, 4, monkeypatch, TASK_A_GPU) == 3
 
 
-def test_a_run_that_was_planned_for_a_gpu_does_not_take_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.setenv(NEEDS_GPU, "1")
-    Run(tiny.config(), tmp_path).fail("gpu-not-visible", "CUDA does not start")
+def plan_for_a_gpu(rank):
+    os.environ[NEEDS_GPU] = "1"
+
+
+def test_a_run_that_was_planned_for_a_gpu_does_not_take_the_cpu(tmp_path):
+    Run(tiny.config(), tmp_path, before=plan_for_a_gpu).fail("gpu-not-visible", "CUDA does not start")
 
 
 @pytest.mark.parametrize(

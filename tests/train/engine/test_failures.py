@@ -20,8 +20,8 @@ def poison_sample(name, rank):
     """The loss of whatever holds this sample is NaN, as a real overflow would make it."""
     real = trainer.chunked_loss
 
-    def poisoned(model, batch):
-        return real(model, batch) * (math.nan if name in batch.samples else 1)
+    def poisoned(model, batch, **options):
+        return real(model, batch, **options) * (math.nan if name in batch.samples else 1)
 
     trainer.chunked_loss = poisoned
 
