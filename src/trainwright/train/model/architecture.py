@@ -76,6 +76,7 @@ def skeleton(architecture: PreTrainedConfig, *, trust_remote_code: bool) -> PreT
         model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             architecture, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
+        model.tie_weights()  # On this device, transformers 5.0 leaves them apart.
     return model
 
 
