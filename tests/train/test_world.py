@@ -36,7 +36,9 @@ def plan_for_a_gpu(rank):
 
 
 def test_a_run_that_was_planned_for_a_gpu_does_not_take_the_cpu(tmp_path):
-    Run(tiny.config(), tmp_path, before=plan_for_a_gpu).fail("gpu-not-visible", "CUDA does not start")
+    Run(tiny.config(), tmp_path, before=plan_for_a_gpu).fail(
+        "gpu-not-visible", "CUDA does not start"
+    )
 
 
 @pytest.mark.parametrize(
