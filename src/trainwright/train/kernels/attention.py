@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from trainwright.train.batches.batch import Batch
+from trainwright.train.kernels.functions import autocast
 from trainwright.train.kernels.varlen import Kernel, Layout, ungrouped
 
 _NAME = "trainwright"
@@ -101,9 +102,7 @@ def attend(
     rows, _, tokens, _ = query.shape
     lengths, kernel, window = documents.lengths, documents.attention.kernel, attention_mask.size
     window = window if window and window < max(lengths) else None
-    kind = query.device.type
-    if torch.is_autocast_enabled(kind):  # Rotary positions may have left them in fp32.
-        query, key, value = (t.to(torch.get_autocast_dtype(kind)) for t in (query, key, value))
+    query, key, value = map(autocast, (query, key, value))  # RoPE may have left them in fp32.
     is_whole = len(lengths) == rows
     # Whole rows are left to SDPA, which on an H100 has cuDNN's faster kernel for them.
     if kernel and not (is_whole and kernel.is_flash and not window):

@@ -26,6 +26,12 @@ class Functions:
     rotate: Callable[[Tensor, Tensor, Tensor, Tensor], Any]  # Queries and keys, by cos and sin.
 
 
+def autocast(tensor: Tensor) -> Tensor:
+    """In the dtype that the run computes in, for operators that autocast passes over."""
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:

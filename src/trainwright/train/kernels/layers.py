@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from trainwright.train.kernels.agreement import agrees, noise
-from trainwright.train.kernels.functions import Functions
+from trainwright.train.kernels.functions import Functions, autocast
 
 _ROTATE = "apply_rotary_pos_emb"
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -74,14 +74,9 @@ def follow_autocast(model: nn.Module) -> None:
 
 
 def _with_cast_weights(experts: nn.Module, states: Tensor, *routing: Any, **named: Any) -> Any:
-    weights = {name: _computed(weight) for name, weight in experts.named_parameters(recurse=False)}
+    weights = {name: autocast(weight) for name, weight in experts.named_parameters(recurse=False)}
     stand_in = _with(experts, **weights)
-    return type(experts).forward(stand_in, _computed(states), *routing, **named).to(states.dtype)
-
-
-def _computed(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+    return type(experts).forward(stand_in, autocast(states), *routing, **named).to(states.dtype)
 
 
 def _with(module: nn.Module, **attributes: object) -> Any:
@@ -105,7 +100,7 @@ def _norm(module: Any, functions: Functions, like: Tensor) -> Forward | None:
         with torch.autocast(states.device.type, enabled=False):
             scale = norm.weight.float() + 1 if offset else norm.weight
             output = functions.rms_norm(states, scale, eps)
-        return _computed(output)  # Once, where autocast would keep a copy for each projection.
+        return autocast(output)  # Once, where autocast would keep a copy for each projection.
 
     def on_weight(function: Forward) -> Forward:
         return lambda states, weight: function(_with(module, weight=weight), states)

@@ -97,9 +97,11 @@ def count_parameters(
     config: Config, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> ParameterCount:
     """Loads no weights. Raises what building the model would raise."""
-    bare = replace(config, model=replace(config.model, lora=None, freeze=()))
-    total = sum(parameter.numel() for parameter in outline(bare, tokenizer).parameters())
-    model = outline(config, tokenizer)
+    bare = model = outline(config, tokenizer)
+    if config.model.lora:  # An adapter is no part of the total.
+        plain = replace(config.model, lora=None, freeze=())
+        bare = outline(replace(config, model=plain), tokenizer)
+    total = sum(parameter.numel() for parameter in bare.parameters())
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for group in config.optimizer.groups:
         _matching(list(trained), group.match, "optimizer.groups: no trained")
