@@ -13,7 +13,7 @@ from pathlib import Path
 
 from prepare_support import DOCUMENT_CHARACTERS, Cost, documents, prepare, write_jsonl
 
-from trainwright.prepare.tokenizer import load_tokenizer
+from trainwright.tokens.tokenizer import load_tokenizer
 
 BATCH = 1000
 

@@ -22,8 +22,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 from trial_support import HAS_GPU, LR, parser, report
 
+from trainwright.tokens.example import Example
 from trainwright.train.batches.batch import collate
-from trainwright.train.batches.example import Example
 from trainwright.train.engine.flops import Flops, Peak
 
 SHAPES = {  # Llamas with a tied head: the vocabulary, width, MLP's width, layers and heads.

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 from tests.data.support import write_numbers
-from trainwright.data.storage import remote
+from trainwright.storage import remote
 
 
 @pytest.fixture(autouse=True)

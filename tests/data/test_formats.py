@@ -17,7 +17,7 @@ from trainwright.data.formats.columns import get_columns
 from trainwright.data.formats.index import read_index
 from trainwright.data.formats.mds import verify_shard
 from trainwright.data.formats.megatron import MegatronWriter
-from trainwright.data.hashing import HASHES
+from trainwright.storage.hashing import HASHES
 
 CASES = Path(__file__).parent / "cases"
 

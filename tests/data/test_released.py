@@ -9,8 +9,8 @@ import pytest
 from tests.data.support import flat, ids
 from trainwright.cli.main import main
 from trainwright.data import Stream, StreamingDataLoader, StreamingDataset
-from trainwright.prepare.provenance import read_provenance
-from trainwright.prepare.tokenizer import byte_tokenizer
+from trainwright.tokens.provenance import read_provenance
+from trainwright.tokens.tokenizer import byte_tokenizer
 
 RELEASED = Path(__file__).parent / "released"
 STATES = json.loads((RELEASED / "states.json").read_text())

@@ -12,7 +12,7 @@ from tests.data.canonical import as_text
 from tests.data.support import fails, ids, write_numbers
 from tests.data.values import COLUMNS, COMPRESSIONS, READ_BACK, VALUES
 from tests.support import trainwright
-from trainwright.data.hashing import HASHES
+from trainwright.storage.hashing import HASHES
 
 pytestmark = pytest.mark.interop
 

@@ -16,7 +16,7 @@ COMMIT = "c" * 40
 _COMMAND = """
 import sys
 from trainwright.cli.main import main
-from trainwright.prepare.tokenizer import hide_torch
+from trainwright.tokens.tokenizer import hide_torch
 hide_torch()
 import datasets.config
 datasets.config.USE_PARQUET_EXPORT = False

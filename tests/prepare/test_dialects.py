@@ -19,7 +19,8 @@ from tests.prepare.support import (
     write_jsonl,
 )
 from trainwright.data.formats.megatron import MegatronDataset
-from trainwright.prepare import dialects, tokenizer
+from trainwright.prepare import dialects
+from trainwright.tokens import tokenizer
 
 TEXTS = PARAGRAPHS[:20]
 

@@ -25,7 +25,7 @@ from tests.prepare.support import (
 from tests.support import assert_clear_error
 from trainwright.data.formats.megatron import MegatronDataset
 from trainwright.prepare import Recipe, feed, prepare
-from trainwright.prepare.provenance import read_provenance
+from trainwright.tokens.provenance import read_provenance
 
 TEXTS = PARAGRAPHS[:200]
 LONG = "\n\n".join(PARAGRAPHS[:400])

@@ -13,8 +13,8 @@ import textwrap
 from trainwright.cli.flags import positive_int
 from trainwright.cli.prepare import is_whole_process
 from trainwright.findings.errors import require_extra
-from trainwright.prepare.progress import say
-from trainwright.prepare.tokenizer import hide_torch
+from trainwright.findings.notices import say
+from trainwright.tokens.tokenizer import hide_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
     if is_whole_process("peek"):
         hide_torch()
     from trainwright.prepare.inspection.peek import View, peek
-    from trainwright.prepare.inspection.stored import find_datasets
+    from trainwright.sources.stored import find_datasets
 
     view = View(args.tokenizer, args.batches, args.batch_size)
     for dataset in find_datasets(args.dataset, args.split):

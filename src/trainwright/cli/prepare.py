@@ -22,11 +22,11 @@ from typing import Any
 
 from trainwright.cli.flags import positive_int
 from trainwright.cli.main import main as command_line
+from trainwright.findings.notices import say
 from trainwright.findings.render import show
 from trainwright.prepare import prepare
 from trainwright.prepare.dialects import recipes_from, write_gpt2_files
-from trainwright.prepare.progress import say
-from trainwright.prepare.tokenizer import hide_torch
+from trainwright.tokens.tokenizer import hide_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,11 +9,10 @@ from __future__ import annotations
 import argparse
 
 from trainwright.findings import Finding, Report
-from trainwright.findings.errors import require_extra
+from trainwright.findings.errors import require_extra, wrong_usage
+from trainwright.findings.notices import say
 from trainwright.findings.render import show
 from trainwright.findings.text import mask_secrets
-from trainwright.prepare.progress import say
-from trainwright.prepare.recipe import wrong_usage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +44,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _verify_datasets(path: str, split: str | None) -> tuple[list[Finding], list[str]]:
     require_extra("data", "checking a dataset", "numpy", "xxhash")
-    from trainwright.prepare.inspection.stored import find_datasets
     from trainwright.prepare.inspection.verify import verify
+    from trainwright.sources.stored import find_datasets
 
     verdicts = list(map(verify, find_datasets(path, split)))
     findings = [finding for verdict in verdicts for finding in verdict.findings]

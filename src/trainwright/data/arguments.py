@@ -8,7 +8,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from trainwright.data.errors import invalid
+from trainwright.storage.errors import invalid
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*")
 _COUNT_UNITS = {unit: 1000**power for power, unit in enumerate(["", "k", "m", "b", "t"])}

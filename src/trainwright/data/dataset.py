@@ -11,8 +11,6 @@ from itertools import chain
 from typing import Any
 
 from trainwright.data.arguments import parse_bytes, whole_number
-from trainwright.data.errors import invalid, require_choice
-from trainwright.data.hashing import fingerprint
 from trainwright.data.indexed import Indexed
 from trainwright.data.sampling.batching import METHODS, BatchedOrder, BatchRule
 from trainwright.data.sampling.epochs import Epochs
@@ -27,10 +25,12 @@ from trainwright.data.sampling.pace import paced
 from trainwright.data.sampling.ranks import Ranks, is_sharded_by_accelerate
 from trainwright.data.sampling.state import Cursor, dump_state, load_state
 from trainwright.data.sampling.walk import Walk
-from trainwright.data.storage.remote import Location
 from trainwright.data.storage.samples import Samples
 from trainwright.data.stream import Stream, count_draws, open_stream
 from trainwright.data.torch_optional import IterableDataset, current_worker
+from trainwright.storage.errors import invalid, require_choice
+from trainwright.storage.hashing import fingerprint
+from trainwright.storage.location import Location
 
 _SHUFFLE_ALGOS = ("py1e", "py1br", "py1b", "py1s", "py2s", "naive")
 

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from trainwright.data.dataset import StreamingDataset
-from trainwright.data.errors import require_choice
 from trainwright.data.formats.encodings import is_image
 from trainwright.data.workers import Batching, Team, on_a_thread
+from trainwright.storage.errors import require_choice
 
 
 class StreamingDataLoader(DataLoader[Any]):

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainwright.data.errors import invalid
 from trainwright.data.formats.index import INDEX, Entry, parse_entries, parse_index, write_index
-from trainwright.data.storage.remote import Location, Remote, local_and_remote, normalize
+from trainwright.storage.errors import invalid
+from trainwright.storage.location import Location, normalize
+from trainwright.storage.remote import Remote, local_and_remote
 
 Place = Location | tuple[Location, Location]
 

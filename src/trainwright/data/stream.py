@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainwright.data.arguments import parse_count, whole_number
-from trainwright.data.errors import MissingDataError, invalid, require_choice
-from trainwright.data.files import scratch_folder, write_atomically
 from trainwright.data.formats.index import INDEX, ShardInfo, index_bytes, parse_index
 from trainwright.data.formats.mds import require_decoders
 from trainwright.data.formats.megatron import megatron_prefix
-from trainwright.data.hashing import HASHES, fingerprint
 from trainwright.data.sampling.order import apportion
-from trainwright.data.storage.remote import Location, Remote, UnreachableError, normalize
 from trainwright.data.storage.samples import TokenFile
 from trainwright.data.storage.shard import Home, Shard
-from trainwright.data.storage.stores import is_url
+from trainwright.storage.errors import MissingDataError, invalid, require_choice
+from trainwright.storage.files import scratch_folder, write_atomically
+from trainwright.storage.hashing import HASHES, fingerprint
+from trainwright.storage.location import Location, is_url, normalize
+from trainwright.storage.remote import Remote, UnreachableError
 
 _INHERITED = ("split", "download_retry", "download_timeout", "validate_hash", "keep_zip")
 

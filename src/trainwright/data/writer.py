@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.data.arguments import whole_number
-from trainwright.data.errors import OutputExistsError, invalid
-from trainwright.data.files import PARTIAL, explained, locked, scratch_folder
 from trainwright.data.formats.index import INDEX, dump_index
 from trainwright.data.formats.mds import DEFAULT_SIZE_LIMIT, ShardFormat, ShardSeries
-from trainwright.data.hashing import fingerprint
-from trainwright.data.storage.remote import Location, Remote, local_and_remote
+from trainwright.storage.errors import OutputExistsError, invalid
+from trainwright.storage.files import PARTIAL, explained, locked, scratch_folder
+from trainwright.storage.hashing import fingerprint
+from trainwright.storage.location import Location
+from trainwright.storage.remote import Remote, local_and_remote
 
 _UNFINISHED = ".unfinished"  # Locked by the writer, and in the end renamed to be the index.
 _DATASET_FILE = re.compile(rf"(index\.json|shard\.\d+\.\w+(\.\w+)*)({PARTIAL})?")

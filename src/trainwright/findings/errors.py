@@ -78,6 +78,10 @@ def missing_file(path: str | os.PathLike[str], what: str = "the file") -> Trainw
     )
 
 
+def wrong_usage(message: str, fix: str) -> TrainwrightError:
+    return TrainwrightError(message, cause="wrong-usage", fix=fix)
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Stop with the `pip install` line unless all `modules` are installed, importing none."""
     if missing := [module for module in modules if not _is_installed(module)]:

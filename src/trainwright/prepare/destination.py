@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.data.formats.index import INDEX
-from trainwright.data.storage.remote import Remote
-from trainwright.data.storage.stores import is_url
 from trainwright.findings import TrainwrightError
-from trainwright.prepare.provenance import MDS_SIDE_FILE
+from trainwright.sources.stored import MDS_SIDE_FILE
+from trainwright.storage.location import is_url
+from trainwright.storage.remote import Remote
 
 _SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?")
 

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.findings import TrainwrightError
+from trainwright.findings.errors import wrong_usage
+from trainwright.findings.notices import note
 from trainwright.findings.text import format_list
-from trainwright.prepare.progress import note
-from trainwright.prepare.recipe import HUB_PREFIX, Recipe, wrong_usage
-from trainwright.prepare.records.files import format_of
-from trainwright.prepare.tokenizer import NEOX_TYPES, load_tokenizer
+from trainwright.prepare.recipe import Recipe
+from trainwright.sources.files import format_of
+from trainwright.sources.resolve import HUB_PREFIX
+from trainwright.tokens.tokenizer import NEOX_TYPES, load_tokenizer
 
 _FOUNDRY_SPLITS = ("train", "train_small", "val", "val_small", "val_xsmall")
 _NEOX_TOKENIZER = "GPT2BPETokenizer"

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from trainwright.data.errors import invalid
-from trainwright.findings.errors import require_extra
-from trainwright.prepare.progress import note
-from trainwright.prepare.provenance import Provenance, vocabulary_digest
-from trainwright.prepare.recipe import Recipe, wrong_usage
-from trainwright.prepare.records.model import Passage
-from trainwright.prepare.tokenizer import BYTES, END_OF_TEXT, byte_tokenizer, load_tokenizer
+from trainwright.findings.errors import require_extra, wrong_usage
+from trainwright.findings.notices import note
+from trainwright.prepare.recipe import Recipe
+from trainwright.sources.records.model import Passage
+from trainwright.storage.errors import invalid
+from trainwright.tokens.provenance import Provenance, vocabulary_digest
+from trainwright.tokens.tokenizer import BYTES, END_OF_TEXT, byte_tokenizer, load_tokenizer
 
 TOKEN = np.dtype("<i4")
 # A word for a passage to follow, so that it is not tokenized as the beginning of a text.

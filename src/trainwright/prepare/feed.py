@@ -11,12 +11,12 @@ from pathlib import Path
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean, format_list
 from trainwright.prepare.recipe import Recipe
-from trainwright.prepare.records.json import kind_of
-from trainwright.prepare.records.model import BadRecord, Passage, Reading, Record, find_surrogate
-from trainwright.prepare.records.text import PASSAGE, passages
-from trainwright.prepare.sources import Part
 from trainwright.prepare.splits import Pass
 from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError
+from trainwright.sources.records.json import kind_of
+from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, find_surrogate
+from trainwright.sources.records.text import PASSAGE, passages
+from trainwright.sources.resolve import Part
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ITEMS = 1 << 11

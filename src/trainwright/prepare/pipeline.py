@@ -8,21 +8,21 @@ import re
 import uuid
 from pathlib import Path
 
-from trainwright.data.files import scratch_folder
-from trainwright.data.hashing import fingerprint
-from trainwright.data.storage.stores import is_url
 from trainwright.findings import TrainwrightError
+from trainwright.findings.notices import note
 from trainwright.findings.text import format_duration, format_list
 from trainwright.prepare.destination import Destination
 from trainwright.prepare.encoder import Encoder, make_encoder
-from trainwright.prepare.progress import note
 from trainwright.prepare.recipe import Recipe
 from trainwright.prepare.sinks import shard_format
-from trainwright.prepare.sources import TRAIN, open_source
 from trainwright.prepare.splits import outputs_of, plan_passes
 from trainwright.prepare.summary import Summary
 from trainwright.prepare.workspace import CannotResumeError, Workspace, open_workspace
 from trainwright.prepare.writing import State, Writing
+from trainwright.sources.resolve import TRAIN, open_source
+from trainwright.storage.files import scratch_folder
+from trainwright.storage.hashing import fingerprint
+from trainwright.storage.location import is_url
 
 _FORMAT = "0.1.0"  # Of unfinished work. Change it only when the bytes that are written change.
 # Less unfinished work than this gives way to a run with other settings without asking.

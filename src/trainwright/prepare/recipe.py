@@ -9,13 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainwright.findings import TrainwrightError
-from trainwright.prepare.records.model import SampleBy
-
-Format = Literal["mds", "megatron"]
-
-#: Before a source, it rules out that a path is meant.
-HUB_PREFIX = "hf:"
+from trainwright.findings.errors import wrong_usage
+from trainwright.sources.records.model import SampleBy
 
 _SPLIT_NAME = re.compile(r"\w[\w.-]*")
 
@@ -49,7 +44,7 @@ class Recipe:
     eos_text: str | None = None
     no_wrap: bool = False
 
-    format: Format = "mds"
+    format: Literal["mds", "megatron"] = "mds"
     compression: str | None = None
     shard_size: int | str = "64mb"
     #: A Megatron pair is NAME_KEY_document. None: after the first source.
@@ -93,7 +88,3 @@ class Recipe:
     @property
     def is_tokenized(self) -> bool:
         return self.format == "megatron" or self.concat_tokens is not None
-
-
-def wrong_usage(message: str, fix: str) -> TrainwrightError:
-    return TrainwrightError(message, cause="wrong-usage", fix=fix)

@@ -15,16 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from trainwright.data.files import sync
 from trainwright.data.formats.index import INDEX, stored_file, write_index
 from trainwright.data.formats.mds import ShardFormat, ShardSeries
 from trainwright.data.formats.megatron import MegatronWriter, token_dtype
 from trainwright.findings import TrainwrightError
 from trainwright.prepare.encoder import TOKEN
-from trainwright.prepare.provenance import MDS_SIDE_FILE, Provenance, file_hash
 from trainwright.prepare.recipe import Recipe
-from trainwright.prepare.records.model import LONGEST_RECORD
 from trainwright.prepare.workspace import FILES_LOST, CannotResumeError
+from trainwright.sources.records.model import LONGEST_RECORD
+from trainwright.sources.stored import MDS_SIDE_FILE
+from trainwright.storage.files import sync
+from trainwright.tokens.provenance import Provenance, file_hash
 
 _SHARDS_IN_FLIGHT = 2
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainwright.findings import TrainwrightError
+from trainwright.findings.errors import wrong_usage
+from trainwright.findings.notices import note
 from trainwright.findings.text import format_list
-from trainwright.prepare.progress import note
-from trainwright.prepare.recipe import Recipe, wrong_usage
-from trainwright.prepare.sources import TRAIN, VALIDATION, Part, Source, canonical
+from trainwright.prepare.recipe import Recipe
+from trainwright.sources.resolve import TRAIN, VALIDATION, Part, Source, canonical
 
 #: llm-foundry's splits: the first so many written samples of another.
 _CUT_OFFS = {

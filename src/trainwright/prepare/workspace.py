@@ -14,10 +14,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainwright.data.files import explained, locked, sync
 from trainwright.findings import TrainwrightError
+from trainwright.sources.stored import UNFINISHED
+from trainwright.storage.files import explained, locked, sync
 
-_PREFIX = ".trainwright-"
 _VERSION = 1
 
 SOURCE_CHANGED = "the source has changed"
@@ -76,14 +76,10 @@ class Workspace:
         shutil.rmtree(self._files, ignore_errors=True)
 
 
-def is_unfinished(out: Path) -> bool:
-    return any(out.glob(f"{_PREFIX}*"))
-
-
 @contextmanager
 def open_workspace(out: Path, name: str) -> Iterator[Workspace]:
     """Held by this process alone. Without saved progress, nothing of it is left behind."""
-    root = out / f"{_PREFIX}{name}"
+    root = out / f"{UNFINISHED}{name}"
     created = [folder for folder in (root, *root.parents) if not os.path.lexists(folder)]
     with explained("write", out), ExitStack() as stack:
         try:

@@ -15,19 +15,19 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trainwright.data.hashing import fingerprint
 from trainwright.findings import Evidence, TrainwrightError
+from trainwright.findings.notices import progress
 from trainwright.findings.text import counted
 from trainwright.prepare.encoder import Encoder, without_tokenizer_threads
 from trainwright.prepare.feed import Batch, Cursor, Feed
-from trainwright.prepare.progress import progress
 from trainwright.prepare.recipe import Recipe
-from trainwright.prepare.records.model import BadRecord, Passage
 from trainwright.prepare.sinks import MdsSink, MegatronSink, Sink
-from trainwright.prepare.sources import VALIDATION
 from trainwright.prepare.splits import Output, Pass, outputs_of
 from trainwright.prepare.summary import Summary, Written
 from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError, Workspace
+from trainwright.sources.records.model import BadRecord, Passage
+from trainwright.sources.resolve import VALIDATION
+from trainwright.storage.hashing import fingerprint
 
 # Between saves, in seconds. Within these, saving takes its share of the time.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60

@@ -4,7 +4,7 @@ import json
 from contextlib import closing
 from itertools import islice
 
-from trainwright.prepare.tokenizer import load_tokenizer
+from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
 from trainwright.train.config import from_dict

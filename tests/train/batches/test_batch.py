@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainwright.tokens.example import IGNORE, Example
 from trainwright.train.batches.batch import collate
-from trainwright.train.batches.example import IGNORE, Example
 from trainwright.train.batches.prefetch import prefetch
 
 

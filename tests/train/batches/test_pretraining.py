@@ -15,9 +15,9 @@ from trainwright.data import MDSWriter
 from trainwright.data.formats.megatron import MegatronWriter
 from trainwright.findings import TrainwrightError
 from trainwright.prepare import Recipe, prepare
-from trainwright.prepare.tokenizer import load_tokenizer
+from trainwright.tokens.example import IGNORE
+from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.batches import describe
-from trainwright.train.batches.example import IGNORE
 from trainwright.train.batches.feed import Feed
 
 EOD = 256

@@ -93,7 +93,7 @@ def save_base_model(folder):
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    from trainwright.prepare.tokenizer import load_tokenizer
+    from trainwright.tokens.tokenizer import load_tokenizer
 
     torch.manual_seed(0)
     shape = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 64, "vocab_size": 257}

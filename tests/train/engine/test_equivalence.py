@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
-from trainwright.train.batches.example import IGNORE
+from trainwright.tokens.example import IGNORE
 from trainwright.train.batches.feed import Feed
 from trainwright.train.config.tokenizer import open_tokenizer
 from trainwright.train.engine.trainer import Trainer

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from tests.train.engine import tiny
+from trainwright.tokens.example import Example
 from trainwright.train.batches.batch import collate
-from trainwright.train.batches.example import Example
 from trainwright.train.engine import selftest
 from trainwright.train.engine.trainer import Trainer
 from trainwright.train.kernels import varlen

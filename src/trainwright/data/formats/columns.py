@@ -10,8 +10,8 @@ from typing import Any
 
 from numpy import ndarray
 
-from trainwright.data.errors import InvalidValueError
 from trainwright.data.formats.encodings import get_encoding
+from trainwright.storage.errors import InvalidValueError
 
 Sample = dict[str, Any]
 

@@ -7,9 +7,9 @@ import gzip
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from trainwright.data.errors import invalid, require_choice
-from trainwright.data.files import PIECE_BYTES, pieces_of
 from trainwright.findings.errors import require_extra
+from trainwright.storage.errors import invalid, require_choice
+from trainwright.storage.files import PIECE_BYTES, pieces_of
 
 
 class _Codec(NamedTuple):

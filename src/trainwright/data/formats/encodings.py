@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainwright.data.errors import invalid
 from trainwright.findings.text import did_you_mean, format_list
+from trainwright.storage.errors import invalid
 
 _DTYPE_CODES = {
     "uint8": 8, "int8": 9, "uint16": 16, "int16": 17, "float16": 18, "uint32": 32, "int32": 33,

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainwright.data.errors import CorruptDataError, MissingDataError, corrupt, invalid, missing
-from trainwright.data.files import explained, write_atomically
 from trainwright.data.formats.columns import Columns, get_columns
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_list
+from trainwright.storage.errors import CorruptDataError, MissingDataError, corrupt, invalid, missing
+from trainwright.storage.files import explained, write_atomically
 
 INDEX = "index.json"
 VERSION = 2

@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from trainwright.data.files import sync
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
+from trainwright.storage.files import sync
 
 _MAGIC = b"MMIDIDX\0\0"
 _OLD_MAGIC = b"TNTIDX\0\0"

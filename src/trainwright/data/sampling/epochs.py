@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trainwright.data.files import explained, locked, scratch_folder, scratch_path
 from trainwright.data.sampling.state import Cursor
+from trainwright.storage.files import explained, locked, scratch_folder, scratch_path
 
 _PASSES_KEPT = 256  # How far one worker may run ahead of another in a loop over a tiny dataset.
 

@@ -8,8 +8,8 @@ import sys
 from dataclasses import dataclass
 
 from trainwright.data.arguments import whole_number
-from trainwright.data.errors import invalid
 from trainwright.findings import TrainwrightError
+from trainwright.storage.errors import invalid
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainwright.data.arguments import whole_number
-from trainwright.data.errors import InvalidValueError
 from trainwright.data.sampling.order import Shuffle
+from trainwright.storage.errors import InvalidValueError
 
 _FORMAT, _VERSION = "trainwright.data", 1
 

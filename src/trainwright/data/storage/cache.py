@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from trainwright.data.errors import invalid
-from trainwright.data.files import PARTIAL, locked, scratch_folder
 from trainwright.data.formats.index import INDEX
-from trainwright.data.hashing import fingerprint
 from trainwright.findings.text import format_bytes
+from trainwright.storage.errors import invalid
+from trainwright.storage.files import PARTIAL, locked, scratch_folder
+from trainwright.storage.hashing import fingerprint
 
 if TYPE_CHECKING:
     from trainwright.data.storage.shard import Shard

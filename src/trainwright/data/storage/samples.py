@@ -8,12 +8,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from trainwright.data.errors import invalid
 from trainwright.data.formats.columns import Sample, encodings_of, get_columns
 from trainwright.data.formats.megatron import MegatronDataset
 from trainwright.data.sampling.order import Ints
 from trainwright.data.storage.cache import CacheLimit
 from trainwright.data.storage.shard import Home, Shard
+from trainwright.storage.errors import invalid
 
 
 class TokenFile:

@@ -13,17 +13,7 @@ from os import pread
 from pathlib import Path
 from typing import BinaryIO
 
-from trainwright.data.errors import CorruptDataError, corrupt, missing
-from trainwright.data.files import (
-    Descriptor,
-    count_as_open,
-    draft_of,
-    explained,
-    pieces_of,
-    publish,
-    scratch_folder,
-    write_atomically,
-)
+from trainwright.data.descriptors import Descriptor, count_as_open
 from trainwright.data.formats.columns import Sample
 from trainwright.data.formats.compression import Compression
 from trainwright.data.formats.index import FileInfo, ShardInfo
@@ -34,10 +24,19 @@ from trainwright.data.formats.mds import (
     header_size,
     read_pieces,
 )
-from trainwright.data.hashing import fastest, fingerprint
 from trainwright.data.storage.cache import CacheLimit
-from trainwright.data.storage.remote import Remote
 from trainwright.findings import TrainwrightError
+from trainwright.storage.errors import CorruptDataError, corrupt, missing
+from trainwright.storage.files import (
+    draft_of,
+    explained,
+    pieces_of,
+    publish,
+    scratch_folder,
+    write_atomically,
+)
+from trainwright.storage.hashing import fastest, fingerprint
+from trainwright.storage.remote import Remote
 
 _unpack_span = struct.Struct("<II").unpack
 _WORTH_REMEMBERING = 1 << 20  # A smaller shard is hashed faster than a note of it is kept.

@@ -17,11 +17,11 @@ from trainwright.data.formats.mds import require_decoders
 from trainwright.data.formats.megatron import MegatronDataset
 from trainwright.data.storage.shard import Home, Shard
 from trainwright.findings import TrainwrightError
+from trainwright.findings.notices import note
 from trainwright.findings.text import counted, format_bytes, format_list, mask_secrets
-from trainwright.prepare.inspection.stored import Stored, described
-from trainwright.prepare.progress import note
-from trainwright.prepare.provenance import Provenance, read_provenance
-from trainwright.prepare.tokenizer import load_tokenizer
+from trainwright.sources.stored import Stored, described
+from trainwright.tokens.provenance import Provenance, read_provenance
+from trainwright.tokens.tokenizer import load_tokenizer
 
 _TOKEN_COLUMNS = ("tokens", "input_ids", "labels")
 _SHOWN_CHARACTERS = 200

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainwright.data.errors import RESTORE, CorruptDataError, MissingDataError, corrupt
 from trainwright.data.formats.index import ShardInfo, read_index
 from trainwright.data.formats.mds import require_decoders, verify_shard
 from trainwright.data.formats.megatron import MegatronDataset
-from trainwright.data.storage.remote import Remote
 from trainwright.findings import Evidence, Finding, Fix, TrainwrightError
+from trainwright.findings.notices import progress
 from trainwright.findings.text import counted
-from trainwright.prepare.inspection.stored import Stored, described
-from trainwright.prepare.progress import progress
-from trainwright.prepare.provenance import file_hash, read_provenance
+from trainwright.sources.stored import Stored, described
+from trainwright.storage.errors import RESTORE, CorruptDataError, MissingDataError, corrupt
+from trainwright.storage.remote import Remote
+from trainwright.tokens.provenance import file_hash, read_provenance
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from trainwright.train.batches.example import IGNORE, Example
+from trainwright.tokens.example import IGNORE, Example
 
 _FILLER_TOKEN = 0  # Any id will do: nothing attends to it, and it has no target.
 

@@ -6,31 +6,25 @@ so it cannot go stale. Its tokens are a Megatron pair, which is read in pieces a
 
 from __future__ import annotations
 
-import os
-import shutil
 import sys
 import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
-from zipfile import BadZipFile
 
 import numpy as np
 import xxhash
 
-from trainwright import __version__
-from trainwright.data.files import explained, locked, scratch_folder
 from trainwright.data.formats.megatron import MegatronDataset, MegatronWriter
-from trainwright.findings import TrainwrightError
 from trainwright.findings.text import printable
-from trainwright.train.batches.encode import Encoder, Script
-from trainwright.train.batches.example import Tokens
-from trainwright.train.batches.layouts import Chat, Row
+from trainwright.tokens.cache import cached
+from trainwright.tokens.encode import Encoder, Script
+from trainwright.tokens.example import Tokens
+from trainwright.tokens.layouts import Chat, Row
 from trainwright.train.batches.reader import source_name
 from trainwright.train.batches.rows import Rows, blame
 
@@ -41,7 +35,6 @@ _PROGRESS_EVERY_S = 10
 _CHARACTERS_AT_ONCE = 1 << 19
 _MANY_MESSAGES = 2000  # Finding each answer renders all that comes before it.
 _MANY_CHARACTERS = 10_000_000  # A tokenizer takes some 350 bytes of memory a token.
-_KEPT_UNUSED_S = 14 * 24 * 3600
 
 
 class Corpus:
@@ -54,14 +47,7 @@ class Corpus:
         self._files: list[tuple[int, str]] = []  # Each with the number of its first record.
         self._lines = array("q")
         self.digest = self._survey()
-        key = f"{_FORMAT} {__version__} {self.digest} {encoder.fingerprint}"
-        folder = _cache_folder() / xxhash.xxh3_128_hexdigest(key.encode())
-        with explained("write", folder), locked(folder.with_suffix(".lock")):
-            try:
-                self._open(folder)
-            except (OSError, ValueError, EOFError, KeyError, BadZipFile, TrainwrightError):
-                self._build(folder)
-                self._open(folder)
+        self._open(cached(f"{_FORMAT} {self.digest} {encoder.fingerprint}", self._build))
 
     @property
     def num_records(self) -> int:
@@ -99,12 +85,8 @@ class Corpus:
         self.dataset = MegatronDataset(folder / "tokens")
         self.lengths = self.dataset.lengths(0, len(self.dataset))
         self._starts = self.dataset.starts(0, len(self.dataset))
-        os.utime(folder)
 
     def _build(self, folder: Path) -> None:
-        _remove_unused(folder.parent)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
         records, loss_tokens = array("q"), array("q")
         writer = MegatronWriter(folder / "tokens", np.int32)
         try:
@@ -115,10 +97,8 @@ class Corpus:
                     loss_tokens.append(count_trained(marked))
             writer.finish()
             np.savez(folder / "sequences.npz", records=records, loss_tokens=loss_tokens)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+        finally:
             writer.close()
-            raise
 
     def _with_progress(self, records: Iterator[T]) -> Iterator[tuple[int, T]]:
         name, due = printable(source_name(self.rows.source)), time.monotonic() + _PROGRESS_EVERY_S
@@ -158,20 +138,3 @@ def _warn_of_size(file: str, line: int, problem: str) -> None:
     """At once: the plan is shown only after the wait, if the memory lasts."""
     message = f"warning: the record at {file}:{line} has {problem} to tokenize; split it"
     print(printable(message), file=sys.stderr)
-
-
-def _cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("TRAINWRIGHT_CACHE") or Path(home, "trainwright"), "tokens")
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else scratch_folder("tokens")
-
-
-def _remove_unused(cache: Path) -> None:
-    """Entries alone: the user may keep tokens of their own in the same folder."""
-    for folder in (lock.with_suffix("") for lock in cache.glob("[0-9a-f]" * 32 + ".lock")):
-        with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _KEPT_UNUSED_S:
-                shutil.rmtree(folder)
-                folder.with_suffix(".lock").unlink()

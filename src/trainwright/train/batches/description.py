@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from trainwright.findings.text import format_list
-from trainwright.prepare.provenance import read_provenance
-from trainwright.train.batches.example import IGNORE, Example, require_known_tokens
+from trainwright.tokens.example import IGNORE, Example, require_known_tokens
+from trainwright.tokens.provenance import read_provenance
 from trainwright.train.batches.reader import source_name
 from trainwright.train.batches.splits import Splits
 from trainwright.train.config.schema import Config

@@ -17,10 +17,10 @@ import numpy as np
 from trainwright.data.sampling.order import Shuffle
 from trainwright.data.sampling.ranks import Ranks
 from trainwright.findings import TrainwrightError
+from trainwright.tokens.chat import CHATML
+from trainwright.tokens.example import Example, Ids, require_known_tokens
+from trainwright.tokens.layouts import IN_CELLS
 from trainwright.train.batches.batch import Batch, collate
-from trainwright.train.batches.chat import CHATML
-from trainwright.train.batches.example import Example, Ids, require_known_tokens
-from trainwright.train.batches.layouts import IN_CELLS
 from trainwright.train.batches.mix import Mix
 from trainwright.train.batches.prefetch import prefetch
 from trainwright.train.batches.questions import Question, choose_questions
@@ -42,6 +42,9 @@ class Feed:
     If the data needs a chat template and `tokenizer` has none, it gets the one that is used, so
     that the exported model is prompted as it was trained.
     """
+
+    correction: str | None = None
+    """Says so, where `state` is of an older format that read this data otherwise."""
 
     def __init__(
         self,

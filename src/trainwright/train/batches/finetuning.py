@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from trainwright.findings.text import format_list
+from trainwright.tokens.encode import unmarked
+from trainwright.tokens.example import Example, Ids, Tokens
 from trainwright.train.batches.corpus import Corpus, count_trained
-from trainwright.train.batches.encode import unmarked
-from trainwright.train.batches.example import Example, Ids, Tokens
 from trainwright.train.batches.reader import Reader, Selection
 
 

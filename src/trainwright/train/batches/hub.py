@@ -7,7 +7,7 @@ from typing import Any
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import require_extra
-from trainwright.prepare.records import Record
+from trainwright.sources.records import Record
 from trainwright.train.config.schema import Source
 
 _BUILDERS = ("json", "csv", "parquet", "text", "arrow")

@@ -5,10 +5,11 @@ from __future__ import annotations
 from itertools import islice
 
 from trainwright.data.formats.megatron import MegatronDataset
+from trainwright.sources.records import Record
+from trainwright.tokens.encode import Encoder, require_encoder
+from trainwright.tokens.layouts import is_for_pretraining
 from trainwright.train.batches.corpus import Corpus
-from trainwright.train.batches.encode import Encoder, require_encoder
 from trainwright.train.batches.finetuning import Examples
-from trainwright.train.batches.layouts import is_for_pretraining
 from trainwright.train.batches.reader import Part, Reader, source_name
 from trainwright.train.batches.rows import Rows
 from trainwright.train.batches.shards import ShardRows, Shards, stored_length
@@ -43,7 +44,8 @@ def open_parts(
 def _is_finetuning(source: Source) -> bool:
     if source.format == "megatron" or source.preprocess is not None:
         return source.format != "megatron"
-    return not any(is_for_pretraining(first.fields) for first in islice(source_records(source), 1))
+    records = (item for item in source_records(source) if isinstance(item, Record))
+    return not any(is_for_pretraining(first.fields) for first in islice(records, 1))
 
 
 def _open(

@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from trainwright.findings.text import mask_secrets
-from trainwright.train.batches.example import Example, Ids
+from trainwright.sources.left_out import LeftOut
+from trainwright.tokens.example import Example, Ids
 from trainwright.train.config.schema import Source
 
 Selection = range | Ids
@@ -25,6 +26,10 @@ class Reader(ABC):
     identity: str
     """Changes when the stored data does."""
     usable: Selection
+    left_out: Sequence[LeftOut] = ()
+    """What the source holds and no sample does."""
+    is_corrected = False
+    """Whether a run whose data state has format 1 made other samples of the same data."""
     is_uneven = False
     """Whether the samples differ in length, so that packing saves something."""
 

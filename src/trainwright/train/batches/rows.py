@@ -12,8 +12,9 @@ import numpy as np
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean
-from trainwright.prepare.records.files import format_of
-from trainwright.train.batches.layouts import (
+from trainwright.sources.files import format_of
+from trainwright.sources.left_out import Account, LeftOut
+from trainwright.tokens.layouts import (
     BadRecord,
     Doubt,
     Record,
@@ -23,7 +24,7 @@ from trainwright.train.batches.layouts import (
     doubt_about,
     recognise,
 )
-from trainwright.train.batches.preprocess import BUILT_IN, load_preprocess
+from trainwright.tokens.preprocess import BUILT_IN, load_preprocess
 from trainwright.train.batches.sources import source_records
 from trainwright.train.config.schema import Config, Source
 
@@ -36,11 +37,17 @@ class Rows:
         is_plain = config.data.prompt_style == "plain"
         built_in = source.path if is_plain and source.path in BUILT_IN else None
         self._preprocess = load_preprocess(source.preprocess or built_in, config.import_paths)
+        self.left_out = Account()  # By the latest iteration.
         self.doubts: dict[Doubt, str] = {}  # Each with the first record read that raised it.
 
     def __iter__(self) -> Iterator[tuple[Row, str, int]]:
+        self.left_out = Account()
         with _same_random_numbers():
-            for record, file, line in source_records(self.source):
+            for item in source_records(self.source):
+                if isinstance(item, LeftOut):
+                    self.left_out.add(item)
+                    continue
+                record, file, line = item
                 with blame(file, line):
                     row = self._row(fields := self._preprocessed(record), file)
                 if not self._as_text and (doubt := doubt_about(fields, row)):

@@ -12,10 +12,10 @@ from trainwright.data.storage.prefetch import Prefetcher
 from trainwright.data.storage.samples import Samples
 from trainwright.data.stream import Stream, open_stream
 from trainwright.findings import TrainwrightError
-from trainwright.prepare.records import Record
-from trainwright.train.batches.encode import Encoder, require_encoder
-from trainwright.train.batches.example import Example, Ids, Tokens
-from trainwright.train.batches.layouts import columns_of
+from trainwright.sources.records import Record
+from trainwright.tokens.encode import Encoder, require_encoder
+from trainwright.tokens.example import Example, Ids, Tokens
+from trainwright.tokens.layouts import columns_of
 from trainwright.train.batches.reader import Reader, source_name
 from trainwright.train.config.schema import Data, Source
 

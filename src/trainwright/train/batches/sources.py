@@ -12,19 +12,20 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from trainwright.data.errors import MissingDataError
-from trainwright.data.files import scratch_folder
 from trainwright.data.formats.index import INDEX
 from trainwright.data.formats.megatron import megatron_prefix
-from trainwright.data.hashing import fingerprint
-from trainwright.data.storage.remote import Remote
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_list
-from trainwright.prepare.records import Reading, Record, find_files, read_records
-from trainwright.prepare.records.files import format_of
+from trainwright.sources.files import format_of
+from trainwright.sources.left_out import LeftOut
+from trainwright.sources.records import Reading, Record, find_files, read_records
+from trainwright.storage.errors import MissingDataError
+from trainwright.storage.files import scratch_folder
+from trainwright.storage.hashing import fingerprint
+from trainwright.storage.remote import Remote
+from trainwright.tokens.layouts import KNOWN_COLUMNS
 from trainwright.train.batches.hub import dataset_records
-from trainwright.train.batches.layouts import KNOWN_COLUMNS
 from trainwright.train.batches.shards import Shards
 from trainwright.train.config.schema import Source
 
@@ -53,7 +54,7 @@ def validation_beside(source: Source) -> Source | None:
     return None if split is None else replace(source, split=split, repeat=None, choose=None)
 
 
-def source_records(source: Source) -> Iterator[Record]:
+def source_records(source: Source) -> Iterator[Record | LeftOut]:
     reading = Reading(columns=_wanted_columns(source))
     if source.format == "mds":
         yield from Shards(source).records()

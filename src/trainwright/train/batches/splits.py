@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trainwright.data.sampling.order import apportion
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import counted
-from trainwright.train.batches.encode import Encoder
+from trainwright.tokens.encode import Encoder
 from trainwright.train.batches.finetuning import Examples
 from trainwright.train.batches.mix import Mix, evaluation_mix, training_mix
 from trainwright.train.batches.opening import open_parts

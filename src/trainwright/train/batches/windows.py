@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainwright.data.formats.megatron import MegatronDataset
-from trainwright.train.batches.example import Example, Ids, Tokens
+from trainwright.tokens.example import Example, Ids, Tokens
 from trainwright.train.batches.reader import Reader
 
 # Documents change places within groups of this many. The groups' bounds stay where they are, so no

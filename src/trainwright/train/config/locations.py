@@ -28,10 +28,6 @@ def with_home_expanded(config: Config) -> Config:
     )
 
 
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
 def own_checkpoint(path: str) -> str | None:
     """The latest checkpoint of ours at `path`, which may be one or the folder of a run."""
     from trainwright.train.checkpoint.folder import is_checkpoint, latest_checkpoint

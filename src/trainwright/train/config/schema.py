@@ -140,6 +140,10 @@ class Data:
     epoch_batches: Count | None = None  # Ends each epoch after this many steps.
     cache_limit: str | int | None = None  # For remote shards: bytes, or a size such as 100gb.
     token_dtype: str | None = None  # Of token ids that are stored as raw bytes. None means int64.
+    # What becomes of a sample past `seq_len`. auto: a pretraining row goes on in further samples,
+    # and finetuning is refused if it would lose much. keep_tail keeps the end of a long response.
+    overlong: Literal["auto", "cut", "keep_tail"] = "auto"
+    accept_other_tokenizer: bool = False  # Train on stored tokens that another tokenizer made.
 
     # Pretraining.
     mask_eos_loss: bool = False  # No loss where the input token ends a document.
@@ -155,7 +159,8 @@ class Data:
     # How a prompt and response become tokens. chat: through the tokenizer's chat template.
     # plain: each alone, joined with nothing, then EOS. auto: chat if there is a template.
     prompt_style: Literal["auto", "chat", "plain"] = "auto"
-    overlong: Literal["cut", "keep_tail"] = "cut"  # Which end of a long response is kept.
+    # What the chat template or the tokenizer may drop from a record without stopping the run.
+    leave_out: tuple[Literal["tool_calls", "tools", "reasoning", "messages"], ...] = ()
     # A step takes int(batch.size * this) examples. auto: as many as fill batch.size rows.
     packing_ratio: Positive | Literal["auto"] = 1.0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trainwright.prepare.tokenizer import load_tokenizer
+from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.config.schema import Config
 
 if TYPE_CHECKING:

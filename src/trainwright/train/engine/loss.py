@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trainwright.tokens.example import IGNORE
 from trainwright.train.batches.batch import Batch
-from trainwright.train.batches.example import IGNORE
 from trainwright.train.kernels.attention import Attention
 from trainwright.train.kernels.vocabulary import CPU_CHUNK, head_cross_entropy
 from trainwright.train.model.architecture import head_of

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trainwright.tokens.example import Example
 from trainwright.train.batches.batch import Batch, collate
-from trainwright.train.batches.example import Example
 from trainwright.train.engine.loss import chunked_loss, plain_loss, run_model
 from trainwright.train.kernels.agreement import agrees, noise
 from trainwright.train.kernels.attention import Attention

@@ -6,7 +6,7 @@ import os
 import threading
 from contextlib import suppress
 
-from trainwright.prepare.tokenizer import BYTES
+from trainwright.tokens.tokenizer import BYTES
 from trainwright.train.config import Config
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from trainwright.storage.location import is_url
 from trainwright.train.config.keys import Keys
-from trainwright.train.config.locations import is_url
 from trainwright.train.config.schema import Boundary, Data, Source
 from trainwright.train.config.values import Count, Duration, NonNegative, Positive, Whole
 

@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from trainwright.storage.location import is_url
 from trainwright.train.config.foundry.loaders import read_data
 from trainwright.train.config.foundry.models import read_model, read_tokenizer, uses_sequence_id
 from trainwright.train.config.foundry.optimization import read_optimizer, read_schedule
 from trainwright.train.config.foundry.time import take_interval, take_time
 from trainwright.train.config.keys import Keys
-from trainwright.train.config.locations import is_url, own_checkpoint
+from trainwright.train.config.locations import own_checkpoint
 from trainwright.train.config.schema import (
     Batch,
     Checkpoints,

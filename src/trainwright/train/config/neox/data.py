@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import accumulate
 
 from trainwright.findings import TrainwrightError
-from trainwright.prepare.provenance import Provenance, read_provenance
-from trainwright.prepare.tokenizer import NEOX_TYPES
+from trainwright.tokens.provenance import Provenance, read_provenance
+from trainwright.tokens.tokenizer import NEOX_TYPES
 from trainwright.train.config.keys import Keys
 from trainwright.train.config.schema import Config, Data, Model, Source, Tokenizer
 from trainwright.train.config.values import Count, NonNegative

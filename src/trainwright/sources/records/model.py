@@ -1,0 +1,82 @@
+"""What the reader of each format is told, and what it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from trainwright.findings import TrainwrightError
+
+LONGEST_RECORD = 1 << 28  # In characters. Only a text file's document is read in parts.
+
+SampleBy = Literal["document", "paragraph", "line"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`columns` are the names looked for: they find a table's header among its title rows."""
+
+    columns: tuple[str, ...] = ("text", "prompt", "response", "completion", "messages")
+    only_these_columns: bool = False
+    encoding: str | None = None
+    sample_by: SampleBy = "document"
+    wants: Callable[[str], bool] = bool
+    """Asked of each data file in an archive, by its name `ARCHIVE/MEMBER`. It keeps the account."""
+
+
+class Record(NamedTuple):
+    """`line` counts from 1. In a Parquet or Arrow file it is the row."""
+
+    fields: dict[str, Any]
+    file: str
+    line: int
+
+
+class Passage(NamedTuple):
+    """A document, or a part of one that is too long to hold or to tokenize at once."""
+
+    text: str
+    first: bool = True
+    last: bool = True
+
+
+class BadRecord(NamedTuple):
+    """A record that cannot be used, in a file that can be read on."""
+
+    file: str
+    line: int
+    problem: str
+    fix: str = "mend or remove that record"
+
+    def error(self, further_fix: str = "") -> TrainwrightError:
+        message = f"{self.file}:{self.line}: {self.problem}"
+        return TrainwrightError(message, cause="input-invalid", fix=self.fix + further_fix)
+
+
+def too_long(file: str, line: int) -> TrainwrightError:
+    problem = f"the record has more than {LONGEST_RECORD:,} characters"
+    return BadRecord(file, line, problem, "split it, or check the file's format").error()
+
+
+def find_surrogate(text: str) -> int | None:
+    """Where `text` stops being Unicode: at a byte that did not decode, or half a pair."""
+    if text.isascii():
+        return None
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def undecodable(text: str, file: str, line: int) -> BadRecord | None:
+    """The complaint, if `text` (which begins on `line`) had bytes outside its encoding."""
+    if (position := find_surrogate(text)) is None:
+        return None
+    return BadRecord(
+        file,
+        line + text.count("\n", 0, position),
+        "the line has bytes that are not text in the file's encoding (UTF-8 unless told)",
+        "save the file as UTF-8, or give `prepare` its encoding, such as --encoding cp1252",
+    )

@@ -1,0 +1,1 @@
+"""Places and files: paths and URLs, atomic publishing, locks, hashes and format versions."""

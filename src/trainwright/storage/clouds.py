@@ -1,0 +1,184 @@
+"""S3, Google Cloud Storage and Azure, each through its provider's own blocking client.
+
+Those find users' credentials where they keep them and, made anew in each process, survive the fork
+of a DataLoader worker. (obstore does not: once the parent has used it, a forked child hangs.)
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from trainwright.findings.errors import require_extra
+from trainwright.storage.errors import invalid
+from trainwright.storage.files import pieces_of
+
+
+class S3:
+    def __init__(self, timeout: float, **options: str) -> None:
+        require_extra("remote", "S3", "boto3")
+        import boto3
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        session = boto3.Session()
+        anonymous = not options and session.get_credentials() is None
+        config = Config(
+            connect_timeout=timeout,
+            read_timeout=timeout,
+            retries={"total_max_attempts": 1},
+            signature_version=UNSIGNED if anonymous else None,
+            # Stores that only speak S3's protocol refuse the newer checksums.
+            request_checksum_calculation="when_required",
+        )
+        endpoint = {"endpoint_url": os.environ.get("S3_ENDPOINT_URL") or None}
+        self._client = session.client("s3", config=config, **endpoint | options)
+
+    def read(self, url: str) -> Iterator[bytes]:
+        with closing(self._client.get_object(**self._address(url))["Body"]) as body:
+            yield from pieces_of(body)
+
+    def size(self, url: str) -> int:
+        return int(self._client.head_object(**self._address(url))["ContentLength"])
+
+    def write(self, url: str, source: Path) -> None:
+        bucket, key = _bucket_and_key(url)
+        self._client.upload_file(str(source), bucket, key, ExtraArgs=_payer(bucket))
+
+    def delete(self, url: str) -> None:
+        self._client.delete_object(**self._address(url))
+
+    def below(self, url: str) -> list[str]:
+        bucket, prefix = _folder(url)
+        paginator = self._client.get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=bucket, Prefix=prefix, **_payer(bucket))
+        return [item["Key"][len(prefix) :] for page in pages for item in page.get("Contents", [])]
+
+    def _address(self, url: str) -> dict[str, str]:
+        bucket, key = _bucket_and_key(url)
+        return {"Bucket": bucket, "Key": key, **_payer(bucket)}
+
+
+def _payer(bucket: str) -> dict[str, str]:
+    """Such a bucket refuses every request that does not agree to pay."""
+    paid = os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "").replace(",", " ").split()
+    return {"RequestPayer": "requester"} if bucket in paid else {}
+
+
+class GoogleCloud:
+    def __init__(self, timeout: float) -> None:
+        require_extra("remote", "Google Cloud Storage", "google.cloud.storage")
+        from google.auth.exceptions import DefaultCredentialsError
+        from google.cloud.storage import Client
+
+        try:
+            self._client = Client(project=None)  # Objects need none, and a login may name none.
+        except DefaultCredentialsError as error:
+            if os.environ.get(variable := "GOOGLE_APPLICATION_CREDENTIALS"):
+                problem = f"{variable} names no usable key file, so only public buckets open"
+                warnings.warn(f"{problem}: {error}", stacklevel=1)
+            self._client = Client.create_anonymous_client()
+        self._options = {"timeout": timeout, "retry": None}
+
+    def read(self, url: str) -> Iterator[bytes]:
+        with self._blob(url).open("rb", **self._options) as file:
+            yield from pieces_of(file)
+
+    def size(self, url: str) -> int:
+        (blob := self._blob(url)).reload(**self._options)
+        return int(blob.size)
+
+    def write(self, url: str, source: Path) -> None:
+        self._blob(url).upload_from_filename(str(source), **self._options)
+
+    def delete(self, url: str) -> None:
+        self._blob(url).delete(**self._options)
+
+    def below(self, url: str) -> list[str]:
+        bucket, prefix = _folder(url)
+        blobs = self._client.list_blobs(bucket, prefix=prefix, **self._options)
+        return [blob.name[len(prefix) :] for blob in blobs]
+
+    def _blob(self, url: str) -> Any:
+        bucket, key = _bucket_and_key(url)
+        return self._client.bucket(bucket).blob(key)
+
+
+class Azure:
+    """`azure://CONTAINER/PATH`, or `azure://ACCOUNT.blob.core.windows.net/CONTAINER/PATH`."""
+
+    def __init__(self, timeout: float) -> None:
+        require_extra("remote", "Azure", "azure.identity", "azure.storage.blob")
+        self._options = {"connection_timeout": timeout, "read_timeout": timeout, "retry_total": 0}
+        self._services: dict[str | None, Any] = {}
+
+    def read(self, url: str) -> Iterator[bytes]:
+        yield from self._blob(url).download_blob().chunks()
+
+    def size(self, url: str) -> int:
+        return int(self._blob(url).get_blob_properties().size)
+
+    def write(self, url: str, source: Path) -> None:
+        with source.open("rb") as file:
+            self._blob(url).upload_blob(file, overwrite=True)
+
+    def delete(self, url: str) -> None:
+        self._blob(url).delete_blob()
+
+    def below(self, url: str) -> list[str]:
+        container, prefix = self._locate(url.rstrip("/") + "/")
+        return [name[len(prefix) :] for name in container.list_blob_names(name_starts_with=prefix)]
+
+    def _blob(self, url: str) -> Any:
+        container, key = self._locate(url)
+        return container.get_blob_client(key)
+
+    def _locate(self, url: str) -> tuple[Any, str]:
+        account, (container, key) = None, _bucket_and_key(url)
+        if "." in container:
+            account, (container, _, key) = container.partition(".")[0], key.partition("/")
+        if account not in self._services:
+            self._services[account] = self._sign_in(account)
+        return self._services[account].get_container_client(container), key
+
+    def _sign_in(self, account: str | None) -> Any:
+        from azure.identity import DefaultAzureCredential
+        from azure.storage.blob import BlobServiceClient
+
+        options: dict[str, Any] = self._options
+        if not account and (connection := os.environ.get("AZURE_STORAGE_CONNECTION_STRING")):
+            return BlobServiceClient.from_connection_string(connection, **options)
+        if not (account := account or os.environ.get("AZURE_ACCOUNT_NAME")):
+            raise invalid(
+                "no Azure storage account is named",
+                "write azure://ACCOUNT.blob.core.windows.net/CONTAINER/PATH, or set"
+                " AZURE_ACCOUNT_NAME and write azure://CONTAINER/PATH",
+            )
+        key: Any = os.environ.get("AZURE_ACCOUNT_ACCESS_KEY") or DefaultAzureCredential()
+        return BlobServiceClient(f"https://{account}.blob.core.windows.net", key, **options)
+
+
+def google_cloud(timeout: float) -> GoogleCloud | S3:
+    """With HMAC keys, Google Cloud Storage speaks S3's protocol."""
+    if not {"GCS_KEY", "GCS_SECRET"} <= os.environ.keys():
+        return GoogleCloud(timeout)
+    return S3(
+        timeout,
+        endpoint_url=os.environ.get("STORAGE_EMULATOR_HOST", "https://storage.googleapis.com"),
+        region_name="auto",
+        aws_access_key_id=os.environ["GCS_KEY"],
+        aws_secret_access_key=os.environ["GCS_SECRET"],
+    )
+
+
+def _bucket_and_key(url: str) -> tuple[str, str]:
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return bucket, key
+
+
+def _folder(url: str) -> tuple[str, str]:
+    return _bucket_and_key(url.rstrip("/") + "/")

@@ -1,0 +1,50 @@
+"""Errors about stored data. Each is also the built-in that mosaicml-streaming's users catch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from trainwright.findings import TrainwrightError
+from trainwright.findings.text import did_you_mean, format_list
+
+RESTORE = "copy or write it again"
+
+
+class InvalidValueError(TrainwrightError, ValueError):
+    """An argument, a sample or a saved state that cannot be used."""
+
+
+class CorruptDataError(TrainwrightError, ValueError):
+    """An index or a shard that is not what it should be."""
+
+
+class MissingDataError(TrainwrightError, FileNotFoundError):
+    """An index or a shard that is not there."""
+
+
+class OutputExistsError(TrainwrightError, FileExistsError):
+    """A destination that already holds something."""
+
+
+def invalid(message: str, fix: str) -> InvalidValueError:
+    return InvalidValueError(message, cause="config-invalid", fix=fix)
+
+
+def corrupt(path: object, problem: object) -> CorruptDataError:
+    return CorruptDataError(
+        f"{path} is damaged: {problem}",
+        cause="data-corrupt",
+        fix=f"{RESTORE}; `trainwright verify` lists all that is damaged",
+    )
+
+
+def missing(
+    path: object, fix: str = "copy it there, or write the dataset again"
+) -> MissingDataError:
+    return MissingDataError(f"{path} does not exist", cause="file-not-found", fix=fix)
+
+
+def require_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        message = f"{name} {value!r} is unknown{did_you_mean(str(value), choices)}"
+        raise invalid(message, f"use {format_list(choices, 'or')}")

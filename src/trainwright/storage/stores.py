@@ -1,0 +1,180 @@
+"""One class for each kind of place that shards come from or go to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import quote, unquote, urlsplit
+
+from trainwright.findings.errors import require_extra
+from trainwright.storage.clouds import S3, Azure, google_cloud
+from trainwright.storage.errors import invalid
+from trainwright.storage.files import pieces_of, write_atomically
+from trainwright.storage.location import is_url
+
+_SETTINGS = ("AWS_", "S3_", "GCS_", "GOOGLE_", "STORAGE_EMULATOR", "AZURE_")
+
+
+class Store(Protocol):
+    def read(self, url: str) -> Iterator[bytes]: ...
+    def size(self, url: str) -> int: ...
+    def write(self, url: str, source: Path) -> None: ...
+    def delete(self, url: str) -> None: ...
+    def below(self, url: str) -> list[str]:
+        """The files at any depth under `url`, as paths from there."""
+
+
+def store_for(url: str, timeout: float) -> Store:
+    settings = frozenset(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    return _connect(url.partition("://")[0] if is_url(url) else "", timeout, os.getpid(), settings)
+
+
+@lru_cache(maxsize=8)
+def _connect(scheme: str, timeout: float, *_valid_for: object) -> Store:
+    return _STORES.get(scheme, Fsspec)(timeout)
+
+
+class Folder:
+    def __init__(self, timeout: float) -> None:
+        """A file system has no timeout to set."""
+
+    def read(self, url: str) -> Iterator[bytes]:
+        with open(url, "rb") as file:
+            yield from pieces_of(file)
+
+    def size(self, url: str) -> int:
+        return os.path.getsize(url)
+
+    def write(self, url: str, source: Path) -> None:
+        write_atomically(Path(url), self.read(str(source)))
+
+    def delete(self, url: str) -> None:
+        os.remove(url)
+
+    def below(self, url: str) -> list[str]:
+        folders = os.walk(url, followlinks=True)
+        return [os.path.relpath(f"{at}/{name}", url) for at, _, names in folders for name in names]
+
+
+class Http:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+
+    def read(self, url: str, token: str | None = None) -> Iterator[bytes]:
+        with self._request("GET", url, token) as response:
+            yield from pieces_of(response)
+            if response.length:
+                raise ConnectionError(f"the connection closed {response.length} bytes early")
+
+    def size(self, url: str, token: str | None = None) -> int:
+        with self._request("HEAD", url, token) as response:
+            return int(response.headers["Content-Length"])
+
+    def write(self, url: str, source: Path) -> None:
+        raise invalid(f"{url} is read-only", "write to a folder, s3://, gs:// or azure://")
+
+    def delete(self, url: str) -> None:
+        self.write(url, Path())
+
+    def below(self, url: str) -> list[str]:
+        raise invalid(f"{url} cannot be listed", "name each index instead")
+
+    def _request(self, method: str, url: str, token: str | None) -> Any:
+        from base64 import b64encode
+        from urllib.request import Request, urlopen
+
+        parts = urlsplit(url)
+        user, _, host = parts.netloc.rpartition("@")
+        address = parts._replace(netloc=host, path=quote(parts.path, safe="/%:@+=,")).geturl()
+        request = Request(address, method=method)
+        if token or user:
+            basic = b64encode(unquote(user).encode()).decode()
+            # A redirect leads to another host, which must not see the secret.
+            request.add_unredirected_header(
+                "Authorization", f"Bearer {token}" if token else f"Basic {basic}"
+            )
+        return urlopen(request, timeout=self._timeout)
+
+
+class Fsspec:
+    """Any other scheme for which an fsspec file system is installed."""
+
+    def __init__(self, timeout: float) -> None:
+        require_extra("remote", "this kind of URL", "fsspec")
+
+    def read(self, url: str) -> Iterator[bytes]:
+        system, path = self._locate(url)
+        with system.open(path, "rb") as file:
+            yield from pieces_of(file)
+
+    def size(self, url: str) -> int:
+        system, path = self._locate(url)
+        return int(system.size(path))
+
+    def write(self, url: str, source: Path) -> None:
+        system, path = self._locate(url)
+        system.makedirs(os.path.dirname(path), exist_ok=True)
+        system.put_file(str(source), path)
+
+    def delete(self, url: str) -> None:
+        system, path = self._locate(url)
+        system.rm_file(path)
+
+    def below(self, url: str) -> list[str]:
+        system, path = self._locate(url)
+        return [os.path.relpath(name, path) for name in system.find(path)]
+
+    def _locate(self, url: str) -> Any:
+        from fsspec.core import url_to_fs
+
+        try:
+            return url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            fix = "use s3://, gs://, azure://, hf:// or https://, or install fsspec's driver for it"
+            raise invalid(f"{url} cannot be opened: {error}", fix) from None
+
+
+class HuggingFace(Fsspec):
+    """`hf://datasets/OWNER/NAME[@REVISION]/PATH`. A read fills no cache but ours."""
+
+    def __init__(self, timeout: float) -> None:
+        require_extra("remote", "hf://", "huggingface_hub")
+        self._http = Http(timeout)
+
+    def read(self, url: str) -> Iterator[bytes]:
+        return self._http.read(*self._address(url))
+
+    def size(self, url: str) -> int:
+        return self._http.size(*self._address(url))
+
+    def _address(self, url: str) -> tuple[str, str | None]:
+        from huggingface_hub import get_token, hf_hub_url
+
+        parts = url.removeprefix("hf://").split("/")
+        kind = parts.pop(0).removesuffix("s") if parts[0] in ("datasets", "spaces") else None
+        repository, _, revision = "/".join(parts[:2]).partition("@")
+        address = hf_hub_url(
+            repository,
+            "/".join(parts[2:]),
+            repo_type=kind,
+            revision=unquote(revision) or None,
+            endpoint=os.environ.get("HF_ENDPOINT"),
+        )
+        return address, get_token()
+
+
+_STORES: dict[str, Callable[[float], Store]] = {
+    "": Folder,
+    "http": Http,
+    "https": Http,
+    "s3": S3,
+    "s3a": S3,
+    "gs": google_cloud,
+    "azure": Azure,
+    "azure-dl": Azure,
+    "az": Azure,
+    "hf": HuggingFace,
+}

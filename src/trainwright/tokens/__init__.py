@@ -1,0 +1,1 @@
+"""Tokenizers and their identity, and records -> marked tokens."""

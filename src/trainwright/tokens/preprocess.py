@@ -1,0 +1,100 @@
+"""Turn a dataset's own columns into a known layout: by the user's function, a map or a built-in."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from trainwright.findings import TrainwrightError
+from trainwright.findings.text import did_you_mean, format_list
+from trainwright.tokens.layouts import Record, alpaca_prompt
+
+Preprocess = Callable[[Record], Any]
+
+
+def _alpaca(record: Record) -> Record:
+    prompt, heading, response = record["text"].partition("### Response:")
+    return {"prompt": prompt + heading, "response": response}
+
+
+def _dolly(record: Record) -> Record:
+    instruction = "\n".join(filter(None, (record["instruction"], record["input"])))
+    return {"prompt": alpaca_prompt(instruction), "response": record["output"]}
+
+
+def _p3(record: Record) -> Record:
+    return {"prompt": record["inputs"] + ":", "response": record["targets"]}
+
+
+def _spaced(record: Record) -> Record:
+    prompt, response = record["inputs"], record["targets"]
+    is_spaced = any(side in (" ", "\t", "\n") for side in (prompt[-1:], response[:1]))
+    return {"prompt": prompt, "response": response if is_spaced else " " + response}
+
+
+def _stack_math(record: Record) -> Record:
+    turns = {"user": record["Q"], "assistant": record["A"]}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+
+BUILT_IN: dict[str, Preprocess] = {
+    "tatsu-lab/alpaca": _alpaca,
+    "HuggingFaceH4/databricks_dolly_15k": _dolly,
+    "bigscience/P3": _p3,
+    "Muennighoff/P3": _spaced,
+    "Muennighoff/flan": _spaced,
+    "teknium/OpenHermes-2.5": lambda record: {"conversations": record["conversations"]},
+    "math-ai/StackMathQA": _stack_math,
+    "AI-MO/NuminaMath-CoT": lambda record: {"messages": record["messages"]},
+}
+"""What llm-foundry does to these datasets when a config names no function."""
+
+
+def load_preprocess(spec: str | Mapping[str, str] | None, folders: Sequence[str]) -> Preprocess:
+    """`module:function` is looked for in the working directory, then in `folders`."""
+    if spec is None:
+        return lambda record: record
+    if not isinstance(spec, str):
+        return lambda record: {part: record[column] for part, column in spec.items()}
+    if spec in BUILT_IN:
+        return BUILT_IN[spec]
+    module, _, function = spec.rpartition(":")
+    if not module:
+        raise TrainwrightError(
+            f"there is no built-in preprocessor {spec}{did_you_mean(spec, BUILT_IN)}",
+            cause="config-invalid",
+            fix=f"write `module:function`, or one of {format_list(BUILT_IN, 'or')}",
+        )
+    return _import_function(module, function, [os.getcwd(), *map(os.path.abspath, folders)])
+
+
+def _import_function(name: str, function: str, folders: list[str]) -> Preprocess:
+    # The folders stay on the path, since the function may import its neighbours when it runs.
+    sys.path[:0] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(name.removesuffix(".py").replace("/", "."))
+    except ModuleNotFoundError as error:
+        raise TrainwrightError(
+            f"cannot import {name} for the preprocessing function: {error}",
+            cause="missing-module",
+            fix=f"install it, or put it in {format_list(dict.fromkeys(folders), 'or')}",
+        ) from None
+    except Exception as error:
+        raise TrainwrightError(
+            f"importing {name} for the preprocessing function raised "
+            f"{type(error).__name__}: {error}",
+            cause="user-exception",
+            fix=f"mend {name}",
+        ) from None
+    found: Preprocess | None = getattr(module, function, None)
+    if not callable(found):
+        raise TrainwrightError(
+            f"{name} has no function {function}{did_you_mean(function, dir(module))}",
+            cause="config-invalid",
+            fix="write the preprocessing function as `module:function`",
+        )
+    return found

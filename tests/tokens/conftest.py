@@ -1,0 +1,2 @@
+from tests.prepare.conftest import _in_an_empty_folder, bpe_file, corpus  # noqa: F401
+from tests.train.batches.conftest import cache, tokenizer  # noqa: F401
