@@ -160,7 +160,7 @@ NO_RECORDER = {"has_recorder": False, "history": None}
 def test_stacks_alone_warn_and_never_end_a_job(tmp_path):
     stuck = node(member(0, stack=IN_RECV, **NO_RECORDER), member(1, **NO_RECORDER))
     run_dir, limits = RunDir(tmp_path), Supervision(stall_warn=5, stall_kill=10)
-    journal = Journal(run_dir, quiet=True)
+    journal = Journal(run_dir, quiet=True, extra={})
     watch = Watch(Job(command=("job",)), limits, stuck, run_dir, journal)
     assert not watch.look(stuck, clock=20.0)
     assert journal.findings[0].ranks == (1,)

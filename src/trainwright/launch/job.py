@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainwright.findings import Finding, Report
 
@@ -51,6 +51,7 @@ class Job:
     python: str = sys.executable  # The job's interpreter, whose torch the checks read.
     needs: PlannedJob | None = None  # For the checks; None means that only the ranks are known.
     warnings: tuple[Finding, ...] = ()  # Known before the launch, and kept in its report.
+    report_extra: Mapping[str, Any] = field(default_factory=dict)  # Further keys of that report.
     max_restarts: int = 0  # Without a layout, the restarts that `command` makes by itself.
 
     @property

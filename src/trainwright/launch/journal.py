@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import select
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from trainwright.findings import Finding, Report
 from trainwright.findings.render import show
@@ -16,9 +18,9 @@ _MOST_FINDINGS = 50
 
 
 class Journal:
-    def __init__(self, run_dir: RunDir, quiet: bool) -> None:
+    def __init__(self, run_dir: RunDir, quiet: bool, extra: Mapping[str, Any]) -> None:
         self.output: Output | None = None
-        self._run_dir, self._quiet = run_dir, quiet
+        self._run_dir, self._quiet, self._extra = run_dir, quiet, extra
         self._findings: dict[object, Finding] = {}
 
     @property
@@ -35,7 +37,7 @@ class Journal:
             self.show(replace(finding, notes=notes))
             # The launcher may not live to write its report. Another node's failure says more.
             if while_running and read_report(self._run_dir.path).status != "failed":
-                self._run_dir.write_report(Report.of(self.findings))
+                self._run_dir.write_report(Report.of(self.findings, **self._extra))
 
     def show(self, what: Finding | Report) -> None:
         if self._quiet or sys.stderr is None:

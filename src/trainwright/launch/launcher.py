@@ -25,7 +25,7 @@ class Launcher:
         self._job, self._supervision = job, supervision
         self._platform = detect_platform()
         self._run_dir = _open_run_dir(supervision.run_dir)
-        self._journal = Journal(self._run_dir, supervision.quiet)
+        self._journal = Journal(self._run_dir, supervision.quiet, job.report_extra)
         self._is_lowest_live_node = True
 
     def run(self) -> Outcome:
@@ -104,7 +104,7 @@ class Launcher:
             for finding in self._journal.findings
             if finding.severity == "note" or (finding.cause, finding.ranks) not in came_true
         ]
-        report = Report.of([*errors, *lesser])
+        report = Report.of([*errors, *lesser], **self._job.report_extra)
         written = read_report(self._run_dir.path)
         if self._supersedes(report, written) and not self._run_dir.write_report(report) and errors:
             self._run_dir = _temporary_run_dir() or self._run_dir
