@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -67,7 +68,9 @@ class GoogleCloud(_Objects):
         elif self.name not in self.objects:
             self.reply(404)
         elif self.query.get("alt") != "media":
-            self.reply(200, json.dumps({"size": len(self.objects[self.name])}).encode())
+            data = self.objects[self.name]
+            about = {"size": len(data), "generation": zlib.crc32(data)}
+            self.reply(200, json.dumps(about).encode())
         else:
             self.send_range(self.objects[self.name], self.headers["Range"])
 
@@ -93,7 +96,8 @@ class Azure(_Objects):
         elif self.name not in self.objects:
             self.reply(404, x_ms_error_code="BlobNotFound")
         elif self.command == "HEAD":
-            self.reply(200, self.objects[self.name], x_ms_blob_type="BlockBlob")
+            data = self.objects[self.name]
+            self.reply(200, data, x_ms_blob_type="BlockBlob", ETag=zlib.crc32(data))
         else:
             wanted = self.headers["x-ms-range"]
             self.send_range(self.objects[self.name], wanted, x_ms_blob_type="BlockBlob")

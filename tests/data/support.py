@@ -95,7 +95,7 @@ def serving(handler):
 class _Files(SimpleHTTPRequestHandler):
     def do_GET(self):
         name = self.path.partition("?")[0].rpartition("/")[2]
-        self.server.downloads[name] += 1
+        self.server.downloads[name] += self.headers["Range"] != "bytes=0-0"
         self.server.requests.append((self.path, self.headers["Authorization"]))
         faults = self.server.faults.get(name)
         fault = faults.pop(0) if faults else None

@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import socket
 from pathlib import Path
 
@@ -96,6 +97,29 @@ def test_uploads_merges_and_reads_in_forked_workers(store, request, tmp_path):
     assert flat(batch_ids(DataLoader(dataset, 10, num_workers=2))) == EVERY
     with fails("file-not-found", f"{url}/val/index.json"):
         StreamingDataset(remote=url, split="val")
+
+
+@pytest.mark.parametrize("store", ["s3", "gcs", "azure"])
+def test_a_stamp_changes_with_the_content(store, request, tmp_path):
+    file, stamps = Remote(request.getfixturevalue(store)) / "stamped", []
+    with fails("file-not-found"):
+        file.stamp()
+    for text in ("old", "new"):
+        (tmp_path / "file").write_text(text)
+        file.upload(tmp_path / "file")
+        stamps += [file.stamp(), file.stamp()]
+    assert stamps[0] == stamps[1] != stamps[2] == stamps[3]
+
+
+def test_a_stamp_needs_no_head_request(server, hundred):
+    server.answers_head, file = False, Remote(server.url) / SHARD
+    before = file.stamp()
+    os.utime(Path(hundred, SHARD), (0, 0))
+    assert before != file.stamp() == file.stamp()
+    server.faults[SHARD] = [lambda data: data]  # An answer with no validator.
+    assert file.stamp() is None
+    with fails("file-not-found"):
+        (Remote(server.url) / "absent").stamp()
 
 
 def test_an_aws_profile_gives_keys_and_endpoint(server, tmp_path, monkeypatch):

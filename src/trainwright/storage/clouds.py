@@ -42,8 +42,9 @@ class S3:
         with closing(self._client.get_object(**self._address(url))["Body"]) as body:
             yield from pieces_of(body)
 
-    def size(self, url: str) -> int:
-        return int(self._client.head_object(**self._address(url))["ContentLength"])
+    def stat(self, url: str) -> tuple[int, object]:
+        about = self._client.head_object(**self._address(url))
+        return about["ContentLength"], about.get("ETag") or about.get("LastModified")
 
     def write(self, url: str, source: Path) -> None:
         bucket, key = _bucket_and_key(url)
@@ -88,9 +89,9 @@ class GoogleCloud:
         with self._blob(url).open("rb", **self._options) as file:
             yield from pieces_of(file)
 
-    def size(self, url: str) -> int:
+    def stat(self, url: str) -> tuple[int, object]:
         (blob := self._blob(url)).reload(**self._options)
-        return int(blob.size)
+        return blob.size, blob.generation
 
     def write(self, url: str, source: Path) -> None:
         self._blob(url).upload_from_filename(str(source), **self._options)
@@ -119,8 +120,9 @@ class Azure:
     def read(self, url: str) -> Iterator[bytes]:
         yield from self._blob(url).download_blob().chunks()
 
-    def size(self, url: str) -> int:
-        return int(self._blob(url).get_blob_properties().size)
+    def stat(self, url: str) -> tuple[int, object]:
+        about = self._blob(url).get_blob_properties()
+        return about.size, about.etag
 
     def write(self, url: str, source: Path) -> None:
         with source.open("rb") as file:

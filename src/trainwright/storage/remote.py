@@ -77,9 +77,14 @@ class Remote:
     def size(self) -> int | None:
         """None if there is no such file."""
         try:
-            return self._ask(lambda store: store.size(self.url))
+            return self._ask(lambda store: store.stat(self.url))[0]
         except MissingDataError:
             return None
+
+    def stamp(self) -> str | None:
+        """Changes whenever the file's content does. None if the store has no way to tell."""
+        size, version = self._ask(lambda store: store.stat(self.url))
+        return None if version is None else f"{size} {version}"
 
     def holds(self, size: int) -> bool:
         """Whether the file is there now. A server that cannot be asked that is taken on trust."""

@@ -20,7 +20,9 @@ _SETTINGS = ("AWS_", "S3_", "GCS_", "GOOGLE_", "STORAGE_EMULATOR", "AZURE_")
 
 class Store(Protocol):
     def read(self, url: str) -> Iterator[bytes]: ...
-    def size(self, url: str) -> int: ...
+    def stat(self, url: str) -> tuple[int | None, object]:
+        """The file's size, and its ETag or time of change. None for what the store keeps back."""
+
     def write(self, url: str, source: Path) -> None: ...
     def delete(self, url: str) -> None: ...
     def below(self, url: str) -> list[str]:
@@ -45,8 +47,9 @@ class Folder:
         with open(url, "rb") as file:
             yield from pieces_of(file)
 
-    def size(self, url: str) -> int:
-        return os.path.getsize(url)
+    def stat(self, url: str) -> tuple[int, object]:
+        about = os.stat(url)
+        return about.st_size, about.st_mtime_ns
 
     def write(self, url: str, source: Path) -> None:
         write_atomically(Path(url), self.read(str(source)))
@@ -64,14 +67,25 @@ class Http:
         self._timeout = timeout
 
     def read(self, url: str, token: str | None = None) -> Iterator[bytes]:
-        with self._request("GET", url, token) as response:
+        with self._get(url, token) as response:
             yield from pieces_of(response)
             if response.length:
                 raise ConnectionError(f"the connection closed {response.length} bytes early")
 
-    def size(self, url: str, token: str | None = None) -> int:
-        with self._request("HEAD", url, token) as response:
-            return int(response.headers["Content-Length"])
+    def stat(self, url: str, token: str | None = None) -> tuple[int | None, object]:
+        """Ask for one byte, since many servers and all links signed for GET refuse HEAD."""
+        from urllib.error import HTTPError
+
+        try:
+            response = self._get(url, token, Range="bytes=0-0")
+        except HTTPError as error:
+            if error.code != 416:
+                raise
+            return 0, "empty"
+        with response:
+            header = response.headers.get
+            size = header("Content-Range", header("Content-Length", "")).rpartition("/")[2]
+            return int(size) if size.isdigit() else None, header("ETag", header("Last-Modified"))
 
     def write(self, url: str, source: Path) -> None:
         raise invalid(f"{url} is read-only", "write to a folder, s3://, gs:// or azure://")
@@ -82,14 +96,14 @@ class Http:
     def below(self, url: str) -> list[str]:
         raise invalid(f"{url} cannot be listed", "name each index instead")
 
-    def _request(self, method: str, url: str, token: str | None) -> Any:
+    def _get(self, url: str, token: str | None, **headers: str) -> Any:
         from base64 import b64encode
         from urllib.request import Request, urlopen
 
         parts = urlsplit(url)
         user, _, host = parts.netloc.rpartition("@")
         address = parts._replace(netloc=host, path=quote(parts.path, safe="/%:@+=,")).geturl()
-        request = Request(address, method=method)
+        request = Request(address, headers=headers)
         if token or user:
             basic = b64encode(unquote(user).encode()).decode()
             # A redirect leads to another host, which must not see the secret.
@@ -110,9 +124,13 @@ class Fsspec:
         with system.open(path, "rb") as file:
             yield from pieces_of(file)
 
-    def size(self, url: str) -> int:
+    def stat(self, url: str) -> tuple[int | None, object]:
         system, path = self._locate(url)
-        return int(system.size(path))
+        size = system.size(path)
+        try:
+            return size, system.modified(path)
+        except NotImplementedError:
+            return size, None
 
     def write(self, url: str, source: Path) -> None:
         system, path = self._locate(url)
@@ -147,8 +165,8 @@ class HuggingFace(Fsspec):
     def read(self, url: str) -> Iterator[bytes]:
         return self._http.read(*self._address(url))
 
-    def size(self, url: str) -> int:
-        return self._http.size(*self._address(url))
+    def stat(self, url: str) -> tuple[int | None, object]:
+        return self._http.stat(*self._address(url))
 
     def _address(self, url: str) -> tuple[str, str | None]:
         from huggingface_hub import get_token, hf_hub_url
