@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,26 @@ def test_a_sentencepiece_model_gives_its_own_ids(kind):
     assert tokenizer.eos_token_id == 2
 
 
+def test_a_template_is_read_from_the_file_that_is_named():
+    template = "{% for m in messages %}é{{ m.content }}\n{% endfor %}"
+    Path("tools.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
+    Path("chat_template.json").write_text(json.dumps({"chat_template": template}))
+    for option in (template, "tools.jinja", "chat_template.json", {"default": "tools.jinja"}):
+        tokenizer = load_tokenizer("bytes", chat_template=option)
+        messages = [{"role": "user", "content": "hi"}]
+        assert tokenizer.apply_chat_template(messages, tokenize=False) == "éhi\n"
+
+
+@pytest.mark.parametrize("option", ["token", "use_auth_token"])
+def test_a_hub_token_is_not_saved_with_the_tokenizer(option):
+    load_tokenizer("bytes").save_pretrained("plain")
+    for name in ("bytes", "plain"):
+        tokenizer = load_tokenizer(name, **{option: "planted-secret"})
+        tokenizer.save_pretrained("saved")
+        assert len(tokenizer) == 257
+        assert not any("planted" in path.read_text() for path in Path("saved").iterdir())
+
+
 @pytest.mark.parametrize(
     ("name", "kwargs", "complaint"),
     [
@@ -75,6 +96,10 @@ def test_a_sentencepiece_model_gives_its_own_ids(kind):
         ("HFTokenizer", {}, "needs a vocabulary file"),
         ("HFTokenizer", {"vocab_file": "word.json"}, "did you mean words.json"),
         ("GPT2BPETokenizer", {"vocab_file": "words.json"}, "needs both"),
+        ("bytes", {"chat_template": "tools.jinja"}, "template's file tools.jinja does not exist"),
+        ("bytes", {"chat_template": "words.json"}, "words.json holds no chat template"),
+        ("s3://bucket/tokenizer.json", {}, "is a URL"),
+        ("HFTokenizer", {"vocab_file": "s3://bucket/tokenizer.json"}, "is a URL"),
         ("TiktokenTokenizer", {"vocab_file": "cl100k_base"}, "not a Hugging Face tokenizer"),
     ],
 )

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Any, cast
@@ -15,6 +15,7 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error, missing_file, require_extra
 from trainwright.findings.text import did_you_mean
 from trainwright.storage.errors import invalid
+from trainwright.storage.location import Location, expanded, local_path
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -30,27 +31,68 @@ NEOX_TYPES = (
     "SPMTokenizer",
     "TiktokenTokenizer",
 )
+HUB_SECRETS = ("token", "use_auth_token", "proxies")
+_NEOX_FILES = ("vocab_file", "merge_file")
+_JINJA = re.compile(r"\{[{%]")
 _GPT2 = "openai-community/gpt2"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)")
 
 
-def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTrainedTokenizerBase:
+def load_tokenizer(name_or_path: Location, **kwargs: Any) -> PreTrainedTokenizerBase:
     """`bytes`, a hub name, a folder, a `tokenizer.json` or a SentencePiece `.model`.
 
     Or one of `NEOX_TYPES`, with `vocab_file` and `merge_file` as GPT-NeoX reads them. Other
-    keywords go to transformers.
+    keywords go to transformers. A `chat_template` is a template, or the file that holds one.
     """
     require_extra("prepare", "a tokenizer", "tokenizers", "transformers")
-    name = os.path.expanduser(name_or_path)
+    name = _local(name_or_path, "the tokenizer")
     with _explained(name):
-        if name in NEOX_TYPES:
-            return _neox(name, **kwargs)
-        if name == BYTES:
-            return _wrapped(byte_tokenizer(), kwargs)
-        if os.path.isfile(name):
-            return _from_file(name, kwargs)
-        return _pretrained(name, kwargs)
+        if (template := kwargs.get("chat_template")) is not None:
+            kwargs["chat_template"] = _templates(template)
+        tokenizer = _load(name, _with_hub_token(kwargs))
+    for option in HUB_SECRETS:  # Or `save_pretrained` writes them.
+        tokenizer.init_kwargs.pop(option, None)
+    return tokenizer
+
+
+def _load(name: str, kwargs: dict[str, Any]) -> PreTrainedTokenizerBase:
+    if name in NEOX_TYPES:
+        files = {key: _local(file, key) for key in _NEOX_FILES if (file := kwargs.get(key))}
+        return _neox(name, **{**kwargs, **files})
+    if name == BYTES:
+        return _wrapped(byte_tokenizer(), kwargs)
+    if os.path.isfile(name):
+        return _from_file(name, kwargs)
+    return _pretrained(name, kwargs)
+
+
+def _local(location: Location, what: str) -> str:
+    """As it was typed, since `./gpt2` is a folder where `gpt2` may be on the hub."""
+    local_path(location, what)
+    return expanded(location)
+
+
+def _with_hub_token(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """transformers would add the value of its old `use_auth_token` to the vocabulary."""
+    token = kwargs.pop("use_auth_token", None)
+    return {"token": token, **kwargs} if token else kwargs
+
+
+def _templates(given: Any) -> Any:
+    """One template, or several by name. Text with no Jinja in it names a file."""
+    if isinstance(given, list | tuple):
+        given = {entry["name"]: entry["template"] for entry in given}
+    if isinstance(given, Mapping):
+        return {name: _templates(template) for name, template in given.items()}
+    if _JINJA.search(given := str(given)):
+        return given
+    text = _read_text(path := _local(given, "chat_template"), "the chat template's file")
+    if path.endswith(".json"):  # A tokenizer_config.json, or a processor's chat_template.json.
+        text = json.loads(text).get("chat_template") or ""
+    if isinstance(text, str) and not _JINJA.search(text):
+        raise invalid(f"{path} holds no chat template", "name a file with a Jinja template in it")
+    return _templates(text)
 
 
 def hide_torch() -> None:
@@ -224,11 +266,14 @@ def _with_byte_symbols(model: Any) -> Tokenizer:
     return tokenizer
 
 
-def _read_text(path: str) -> str:
+def _read_text(path: str, what: str = "the tokenizer file") -> str:
     if not os.path.exists(path):
-        raise missing_file(path, "the tokenizer file")
-    with open(path, encoding="utf-8-sig") as file:
-        return file.read()
+        raise missing_file(path, what)
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except UnicodeDecodeError:
+        raise invalid(f"{what} {path} is not UTF-8 text", "save it as UTF-8") from None
 
 
 @contextmanager

@@ -30,6 +30,7 @@ def test_a_pretraining_config_carries_over():
     assert (config.data.seq_len, config.batch.size, config.seed) == (64, 16, 17)
     assert (config.optimizer.weight_decay, config.optimizer.decay) == (0.05, "all")
     assert config.optimizer.clip is None
+    assert config.data.overlong == config_of(finetuning()).data.overlong == "cut"
     assert "built as transformers' gpt2" in notices(reading)
     assert config.model.init == Init(std=math.sqrt(2), fan="in", output_scale=0.5)
     assert set(reading.keys.ignored) == {"model.attn_config.attn_impl", "train_loader.num_workers"}

@@ -77,6 +77,7 @@ def _read_loader(loader: Keys, seq_len: int) -> Data:
         epoch_size=_take_count(keys, "epoch_size"),
         cache_limit=keys.take("cache_limit", int | str),
         token_dtype=keys.take("token_encoding_type", str),
+        overlong="cut",
     )
     if data.shuffle:
         keys.ledger.say("note", f"samples are shuffled, but {_OWN_ORDER}")
