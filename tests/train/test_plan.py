@@ -183,16 +183,6 @@ def test_a_cache_limit_is_stored_as_released_since_the_folder_depends_on_it(limi
     assert quick(f"data.cache_limit={limit}").config.data.cache_limit == stored
 
 
-@pytest.mark.parametrize(
-    ("typed", "released"), [("out=2024_01", "out=202401"), ("name=010", "name=8")]
-)
-def test_a_folder_that_was_named_after_a_number_is_pointed_to(typed, released):
-    assert quick(typed).findings == ()
-    save_step_3(earlier := quick(released).config)
-    (warning,) = quick(typed).findings
-    assert warning.fixes[0].text.endswith(f"--out {earlier.out}")
-
-
 def test_a_run_keeps_the_sequence_length_that_its_examples_once_gave_it():
     config = quick().config
     save_step_3(replace(config, data=replace(config.data, seq_len=48)))

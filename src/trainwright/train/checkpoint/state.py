@@ -23,7 +23,9 @@ _FREE_KEYS = (
     "batch.micro",
     "checkpoints",
     "compile",
+    "data.accept_other_tokenizer",
     "data.cache_limit",
+    "data.leave_out",
     "evaluation",
     "export",
     "import_paths",
@@ -74,10 +76,12 @@ class RunState:
 def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding | None:
     """Refuse the checkpoint of a different run. Returns a warning for a change that may go on."""
     before, now = dict(_flatten(to_dict(saved.config))), dict(_flatten(to_dict(config)))
+    if "keep_tail" not in (before["data.overlong"], now["data.overlong"]):
+        del before["data.overlong"], now["data.overlong"]  # Where they differ, so does the data.
     changes = {
         key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
         for key in {**before, **now}
-        if before.get(key) != now.get(key) and not _is_among(key, _FREE_KEYS)
+        if before.get(key) != now.get(key) and not is_free(key)
     }
     allowed = _ANNOUNCED_KEYS + (_ACCEPTABLE_KEYS if config.checkpoints.accept_changes else ())
     if refused := [text for key, text in changes.items() if not _is_among(key, allowed)]:
@@ -97,6 +101,10 @@ def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding |
         return None
     summary = f"resuming {checkpoint} with a changed config: {format_list(changes.values())}"
     return Finding("checkpoint-mismatch", summary, severity="warning")
+
+
+def is_free(key: str) -> bool:
+    return _is_among(key, _FREE_KEYS)
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

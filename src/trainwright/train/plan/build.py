@@ -15,16 +15,15 @@ from trainwright.train.config.locations import saved_config
 from trainwright.train.config.read import Reading, Unreadable, interpret, read_config
 from trainwright.train.config.schema import Precision
 from trainwright.train.config.trees import Tree
+from trainwright.train.plan.folder import default_out
 from trainwright.train.plan.hub import go_offline_unless_hub_answers
 from trainwright.train.plan.judge import judge
 from trainwright.train.plan.machine import Machine
 from trainwright.train.plan.model import Figures, Plan, Request
 from trainwright.train.plan.outputs import (
-    default_out,
     latest_save,
     obstacles,
     related_runs,
-    respelt_run,
 )
 from trainwright.train.plan.quick import choose_settings
 from trainwright.train.plan.survey import Survey
@@ -100,8 +99,6 @@ def _fitted(request: Request, machine: Machine, reading: Reading, survey: Survey
     found = [*survey.problems, *in_the_way, *adaptations, *judge(plan)]
     if not reading.config.out and not plan.resumes_from:
         found += related_runs(config, batch_follows_ranks=reading.format == "GPT-NeoX")
-    if not request.out and not plan.resumes_from:
-        found += respelt_run(config, is_default=not reading.config.out)
     if request.dry_run:
         excused = {*_OF_THIS_MACHINE} - ({"gpu-oom"} if machine.is_elsewhere else set())
         found = [replace(f, severity="warning") if f.cause in excused else f for f in found]

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,21 +15,10 @@ from trainwright.train.checkpoint.folder import CHECKPOINTS, list_checkpoints
 from trainwright.train.checkpoint.manifest import find_damage
 from trainwright.train.checkpoint.state import STATE, RunState, judge_resume
 from trainwright.train.config import Config
-from trainwright.train.config.codec import encode
-from trainwright.train.config.documents import as_yaml_1_1_number
 from trainwright.train.config.keys import notice
 from trainwright.train.config.locations import saved_config
-from trainwright.train.plan.model import Request
+from trainwright.train.plan.folder import digest
 from trainwright.train.record.trackers import require_trackers
-
-_WHAT_IS_LEARNED = ("model", "tokenizer", "data", "duration", "optimizer", "schedule", "seed")
-
-
-def default_out(request: Request, config: Config) -> str:
-    """A command finds its folder again and resumes, unless what it learns has changed."""
-    name = config.name or (Path(request.files[0]).stem if request.files else request.model) or ""
-    label = re.sub(r"[^\w.-]+", "-", Path(name).name)[:60].lstrip(".-") or "run"
-    return os.path.join("trainwright-runs", f"{label}-{_digest(config)}")
 
 
 def related_runs(config: Config, *, batch_follows_ranks: bool) -> Iterator[Finding]:
@@ -42,25 +28,13 @@ def related_runs(config: Config, *, batch_follows_ranks: bool) -> Iterator[Findi
         if (saved := saved_config(str(folder))) is None:
             continue
         batch = saved.batch if batch_follows_ranks else config.batch
-        if _digest(replace(config, duration=saved.duration, batch=batch)) == _digest(saved):
+        if digest(replace(config, duration=saved.duration, batch=batch)) == digest(saved):
             summary = (
                 f"this run starts afresh, and {folder} holds the same for {saved.duration} "
                 f"with a batch of {saved.batch.size}"
             )
             fix = f"to go on with that one, add --out {shlex.quote(str(folder))}"
             yield notice(summary, fix, "note")
-
-
-def respelt_run(config: Config, *, is_default: bool) -> Iterator[Finding]:
-    """Release 0.1.0 took a name such as 2024_01 for a number, and called the folder 202401."""
-    typed, out = config.name if is_default else config.out, config.out or ""
-    if not typed or not (number := as_yaml_1_1_number(typed)):
-        return
-    head, _, digest = out.rpartition("-")
-    folder = f"{head.removesuffix(typed)}{number}-{digest}" if is_default else number
-    if saved_config(folder):
-        summary = f"this run starts afresh in {out}, and earlier releases called that {folder}"
-        yield notice(summary, f"to go on with the run there, add --out {shlex.quote(folder)}")
 
 
 def obstacles(config: Config, *, is_complete: bool) -> Iterator[Finding]:
@@ -81,14 +55,6 @@ def latest_save(config: Config) -> Path | None:
     with suppress(OSError, IndexError):
         return list_checkpoints(Path(config.out or "", CHECKPOINTS))[-1]
     return None
-
-
-def _digest(config: Config) -> str:
-    learned = {field: encode(getattr(config, field)) for field in _WHAT_IS_LEARNED}
-    if not config.data.isolate_documents:  # A key that is off must not move a run's folder.
-        del learned["data"]["isolate_documents"]
-    text = json.dumps([config.batch.size, *learned.values()], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 def _unwritable(folder: str) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from trainwright.train.config.locations import saved_config
 from trainwright.train.config.read import Reading
 from trainwright.train.config.trees import Tree
+from trainwright.train.plan.folder import default_out
 from trainwright.train.plan.machine import Machine
 from trainwright.train.plan.model import DataFigures, Request, Shape
-from trainwright.train.plan.outputs import default_out
 from trainwright.train.plan.survey import Survey
 
 # The share of a device that a run may take. The rest of the host's is for all but tensors.
