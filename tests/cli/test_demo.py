@@ -53,7 +53,12 @@ def test_the_base_install_has_the_guard_and_says_how_to_get_the_rest(tmp_path, i
 
     venv.create(tmp_path / "base", symlinks=True)
     (site,) = (tmp_path / "base").glob("lib/*/site-packages")
-    for package in (installed / "trainwright", *psutil.__path__, *rich.__path__, pynvml.__file__):
+    for package in (
+        *installed.glob("trainwright*"),
+        *psutil.__path__,
+        *rich.__path__,
+        pynvml.__file__,
+    ):
         (site / str(package).rpartition("/")[2]).symlink_to(package)
     base = [tmp_path / "base/bin/python", "-I", "-m", "trainwright"]
 
@@ -62,6 +67,6 @@ def test_the_base_install_has_the_guard_and_says_how_to_get_the_rest(tmp_path, i
     assert json.loads(call(*base, "check", "--json", cwd=tmp_path).stdout)["schema"] == 1
     (tmp_path / "job.py").write_text("import no_such_module")
     assert "error[missing-module]: rank 0" in call(*base, "run", "job.py", cwd=tmp_path).stderr
-    for command, extra in (("train job.yaml", "train"), ("demo", "train"), ("peek .", "")):
+    for command, package in (("train job.yaml", "peft"), ("demo", "peft"), ("peek .", "xxhash")):
         result = call(*base, *command.split(), cwd=tmp_path)
-        assert_clear_error(result, f"pip install 'trainwright[{extra}")
+        assert_clear_error(result, f"{base[0]} -m pip install", f"'{package}>=")

@@ -134,7 +134,7 @@ def test_a_missing_config_is_one_clear_error(tmp_path):
 
 @pytest.mark.parametrize(
     ("argument", "status", "phrase"),
-    [("--help", 0, "--dry-run"), ("run.yaml", 1, "pip install 'trainwright[train]'")],
+    [("--help", 0, "--dry-run"), ("run.yaml", 1, "'omegaconf>=")],
 )
 def test_the_base_install_explains_itself(argument, status, phrase):
     without_stack = (

@@ -1,8 +1,11 @@
 import json
 import pickle
+import shlex
+import sys
 
 import pytest
 
+from tests.support import REPOSITORY
 from trainwright.findings import Evidence, Finding, Fix, Report, TrainwrightError
 from trainwright.findings.errors import require_extra
 from trainwright.findings.render import render
@@ -32,9 +35,32 @@ def test_a_number_stays_with_its_unit():
         assert sum(line.count("1.5 GiB") for line in lines) == 9
 
 
-def test_a_missing_extra_gives_the_line_that_installs_it():
-    with pytest.raises(TrainwrightError, match=r"installed: absent\.part\n(.|\n)*wright\[remote\]"):
-        require_extra("remote", "a bucket", "json.tool", "absent.part")
+def install_line(extra):
+    with pytest.raises(TrainwrightError, match=r"installed: absent\.part\n") as raised:
+        require_extra(extra, "a bucket", "json.tool", "absent.part")
+    return shlex.split(raised.value.finding.fixes[0].command)
+
+
+def test_a_missing_extra_gives_the_line_that_installs_its_packages():
+    line = install_line("codecs")
+    assert line[:4] == [sys.executable, "-m", "pip", "install"]
+    packages = {requirement.partition(">=")[0] for requirement in line[4:]}
+    assert packages == {"brotli", "cramjam", "numpy", "pillow", "xxhash", "zstandard"}
+
+
+def test_the_line_is_for_uv_where_that_installed_us(tmp_path, monkeypatch):
+    (info := tmp_path / "trainwright-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: trainwright\nRequires-Dist: a>=1; extra == 'data'\n")
+    (info / "INSTALLER").write_text("uv")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert install_line("data") == ["uv", "pip", "install", "--python", sys.executable, "a>=1"]
+
+
+def test_the_line_names_the_clone_where_nothing_installed_us(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [path for path in sys.path if "-packages" not in path])
+        line = install_line("data")
+    assert line[-1] == f"{REPOSITORY}[data]"
 
 
 def test_a_report_puts_errors_first_and_survives_json():

@@ -205,4 +205,4 @@ def test_the_commands_have_help_and_the_pip_line_without_the_extras(corpus):
     for name, arguments in {"prepare": [corpus, "--out=o"], "peek": ["."], "verify": ["."]}.items():
         program = [sys.executable, "-c", base_install, name]
         assert run([*program, "--help"]).stdout.startswith(f"usage: trainwright {name}")
-        assert_clear_error(run([*program, *arguments]), "pip install 'trainwright[")
+        assert_clear_error(run([*program, *arguments]), "-m pip install", "'numpy>=")

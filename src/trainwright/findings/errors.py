@@ -88,9 +88,24 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
         raise TrainwrightError(
             f"{purpose} needs packages that are not installed: {', '.join(missing)}",
             cause="missing-module",
-            fix=f"install trainwright's `{extra}` extra:",
-            command=f"{shlex.quote(sys.executable)} -m pip install 'trainwright[{extra}]'",
+            fix=f"install the packages of trainwright's `{extra}` extra:",
+            command=_install_line(extra),
         )
+
+
+def _install_line(extra: str) -> str:
+    """It names the extra's own requirements, because no index has trainwright."""
+    from importlib import metadata
+
+    pip = [sys.executable, "-m", "pip", "install"]
+    try:
+        installed = metadata.distribution("trainwright")
+    except metadata.PackageNotFoundError:  # It runs from a clone's `src`.
+        return shlex.join([*pip, f"{os.path.abspath(f'{__file__}/../../../..')}[{extra}]"])
+    if (installed.read_text("INSTALLER") or "").strip() == "uv":  # Whose environments have no pip.
+        pip = ["uv", "pip", "install", "--python", sys.executable]
+    requirements = (line.partition(";") for line in installed.requires or ())
+    return shlex.join([*pip, *(name for name, _, marker in requirements if repr(extra) in marker)])
 
 
 def _is_installed(module: str) -> bool:

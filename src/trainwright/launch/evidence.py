@@ -13,8 +13,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from trainwright.findings import Finding, Platform, TrainwrightError
+from trainwright.findings import Finding, Platform
 from trainwright.findings.text import excerpt
+from trainwright.storage.versions import require_known
 
 FORMAT = 1
 SILENT_AFTER = 4.0  # An agent reports every second.
@@ -205,12 +206,7 @@ class Node:
     @classmethod
     def from_json(cls, text: str) -> Node:
         fields = json.loads(text)
-        if (version := fields.pop("format")) > FORMAT:
-            raise TrainwrightError(
-                f"this run directory has format {version}, and this release reads up to {FORMAT}",
-                cause="input-invalid",
-                fix="upgrade trainwright",
-            )
+        require_known("this run directory", fields.pop("format"), FORMAT, "input-invalid")
         return cls(**decoded(fields))
 
 
