@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from tests.data.support import write_numbers
 from trainwright.data import merge_index
 from trainwright.findings import TrainwrightError
-from trainwright.sources.records import Reading, find_files, read_records, streams
+from trainwright.sources.records import Reading, Record, find_files, read_records, streams
 from trainwright.sources.records import json as json_records
 
 ROWS = [
@@ -77,7 +77,8 @@ def tarred(members):
 
 def read(folder, name, content, **reading):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(read_records(folder / name, Reading(**reading)))
+    items = read_records(folder / name, Reading(**reading))
+    return [item for item in items if isinstance(item, Record)]
 
 
 def fields(*arguments, **reading):
@@ -142,7 +143,7 @@ REFUSED = {
     "a.jsonl": (JSONL + '\n{"text": "cut', r"a.jsonl:4: the line is not valid JSON"),
     "first.jsonl": ('{"text": "a",\n' + JSONL, r"first.jsonl:1: the line is not valid JSON"),
     "string.jsonl": (JSONL + '"words"\n', r"string.jsonl:3: the record is a string"),
-    "latin.jsonl": (b'{"a": 1}\n{"text": "caf\xe9"}', r"(?s)latin.jsonl:2: .*--encoding"),
+    "latin.jsonl": (b'{"a": 1}\n{"text": "caf\xe9"}', r"(?s)latin.jsonl:2: .*as UTF-8"),
     "deep.jsonl": ('{"a":' * 100_000, r"deep.jsonl:1: the record is nested too deeply"),
     "deep.json": ("[" + '{"a":' * 100_000, r"deep.json:1: the record is nested too deeply"),
     "cut.json": ('[\n{"a": 1},\n{"a": 2}', r"cut.json:3: .*expected a comma"),
@@ -150,7 +151,6 @@ REFUSED = {
     "wide.csv": ('id,text\n1,"a\nb"\n2,c,d\n', r"wide.csv:4: the row has 3 cells"),
     "quote.csv": ('id,text\n1,"open\n2,b\n', r"quote.csv:2: the row is not valid CSV .* to line 3"),
     "twice.csv": ("text,text\na,b\n", r"twice.csv:1: the header has the column text twice"),
-    "japanese.txt": ("ok\n日本語".encode("shift_jis"), r"japanese.txt:2: .* not text"),
     "mixed.txt": ("é\n\n".encode() + b"caf\xe9", r"mixed.txt:3: .* not text"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], r"cut.jsonl.gz is damaged or cut"),
     "cut.jsonl.zst": (zstandard.compress(JSONL.encode())[:-3], r"cut.jsonl.zst is damaged or cut"),
@@ -224,12 +224,6 @@ def test_a_header_with_unknown_names_is_found_under_a_title(tmp_path):
     assert fields(tmp_path, "a.csv", "My export\nq;a\n1;2\n") == [{"q": "1", "a": "2"}]
 
 
-def test_a_guessed_encoding_is_announced_and_a_given_one_is_used(tmp_path, caplog):
-    assert fields(tmp_path, "a.txt", "café".encode("cp1252")) == [{"text": "café"}]
-    assert "Windows-1252" in caplog.text
-    assert fields(tmp_path, "a.txt", "мир".encode("cp1251"), encoding="cp1251") == [{"text": "мир"}]
-
-
 @pytest.mark.parametrize(
     ("unit", "texts"),
     [
@@ -288,7 +282,9 @@ def test_other_columns_are_not_decoded(tmp_path, write):
     never = pyarrow.array([2**62], pyarrow.timestamp("ms"))
     path = tmp_path / ("a.arrow" if write is pyarrow.feather.write_feather else "a.parquet")
     write(pyarrow.table({"text": ["a"], "expires": never}), path)
-    assert [r.fields for r in read_records(path, Reading(("text",), True))] == [{"text": "a"}]
+    unread, record = read_records(path, Reading(("text",), True))
+    assert (unread.what, unread.count) == ("values of the column 'expires'", 1)
+    assert record.fields == {"text": "a"}
 
 
 def test_shards_are_no_documents_even_under_a_merged_index(tmp_path):

@@ -13,6 +13,7 @@ from trainwright.findings.text import did_you_mean, format_list
 from trainwright.prepare.recipe import Recipe
 from trainwright.prepare.splits import Pass
 from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError
+from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records.json import kind_of
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, find_surrogate
 from trainwright.sources.records.text import PASSAGE, passages
@@ -108,6 +109,8 @@ class Feed:
     def _passages(self, part: Part) -> Iterator[Passage | BadRecord]:
         (key,) = self._reading.columns
         for item in part.read(self._reading, self._scratch):
+            if isinstance(item, LeftOut):
+                continue
             if isinstance(item, Passage):
                 yield Passage(item.text) if self._divides_files else item
             elif isinstance(item, BadRecord):

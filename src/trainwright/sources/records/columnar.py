@@ -3,41 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import count
 from typing import IO, Any
 
-from trainwright.sources.records.model import Reading, Record
+from trainwright.sources.left_out import LeftOut
+from trainwright.sources.records.model import (
+    Reading,
+    Record,
+    overridden_values,
+    unreadable,
+    unused_column,
+)
 
-_ROWS = 256
+_MOST_ROWS, _MOST_BYTES = 256, 1 << 24
 
 
-def read_parquet(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Record]:
+def read_parquet(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Record | LeftOut]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    columns = _columns(table.schema_arrow.names, reading)
-    return _rows(table.iter_batches(_ROWS, columns=columns, use_threads=False), file, reading)
+    names = table.schema_arrow.names
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    step = min((_step(group.num_rows, group.total_byte_size) for group in groups), default=1)
+    batches = table.iter_batches(step, columns=_columns(names, file, reading), use_threads=False)
+    return _rows(batches, names, file, reading)
 
 
-def read_arrow(stream: IO[bytes], file: str, reading: Reading, head: bytes) -> Iterator[Record]:
+def read_arrow(
+    stream: IO[bytes], file: str, reading: Reading, head: bytes
+) -> Iterator[Record | LeftOut]:
     import pyarrow.ipc
 
-    if not head.startswith(b"ARROW1"):
-        return _rows(pyarrow.ipc.open_stream(stream), file, reading)
-    table = pyarrow.ipc.open_file(stream)
-    return _rows(map(table.get_batch, range(table.num_record_batches)), file, reading)
+    if head.startswith(b"ARROW1"):
+        table = pyarrow.ipc.open_file(stream)
+        batches = map(table.get_batch, range(table.num_record_batches))
+    else:
+        table = batches = pyarrow.ipc.open_stream(stream)
+    return _rows(batches, table.schema.names, file, reading)
 
 
-def _columns(names: list[str], reading: Reading) -> list[str]:
+def _step(rows: int, size: int) -> int:
+    """How many of these rows to hold at once."""
+    return min(_MOST_ROWS, 1 + _MOST_BYTES * rows // (size or 1)) if rows else _MOST_ROWS
+
+
+def _columns(names: list[str], file: str, reading: Reading) -> list[str]:
     """All of them if a wanted one is missing, so that the error can say what there is."""
+    if repeated := [name for name in reading.columns if names.count(name) > 1]:
+        raise unreadable(file, f"has the column {repeated[0]} twice", "rename one of them")
     is_narrow = reading.only_these_columns and set(reading.columns) <= set(names)
-    return list(reading.columns) if is_narrow else names
+    return list(reading.columns if is_narrow else dict.fromkeys(names))
 
 
-def _rows(batches: Iterable[Any], file: str, reading: Reading) -> Iterator[Record]:
-    numbers = count(1)
+def _rows(
+    batches: Iterable[Any], names: list[str], file: str, reading: Reading
+) -> Iterator[Record | LeftOut]:
+    columns, number = _columns(names, file, reading), 0
+    unread = [name for name in names if name not in columns]
+    repeats = len(names) - len(unread) - len(columns)
     for batch in batches:
-        narrow = batch.select(_columns(batch.schema.names, reading))
-        for start in range(0, len(batch), _ROWS):
-            for row in narrow[start : start + _ROWS].to_pylist():
-                yield Record(row, file, next(numbers))
+        positions = {name: position for position, name in enumerate(batch.schema.names)}
+        narrow = batch.select([positions[name] for name in columns])
+        step = _step(len(narrow), narrow.nbytes)
+        for start in range(0, len(narrow), step):
+            rows, place = narrow[start : start + step].to_pylist(), f"{file}:{number + 1}"
+            yield from (unused_column(name, len(rows), place) for name in unread)
+            if repeats:
+                yield overridden_values(repeats * len(rows), place)
+            for row in rows:
+                number += 1
+                yield Record(row, file, number)

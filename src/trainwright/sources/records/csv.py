@@ -8,21 +8,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Literal, TextIO
+from typing import TextIO
 
+from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records.model import (
     LONGEST_RECORD,
     BadRecord,
     Reading,
     Record,
+    overridden_values,
     undecodable,
 )
 from trainwright.sources.records.streams import lines
+from trainwright.sources.records.tables import SAMPLE_CHARACTERS, Row, rows_of, sample_of, tsv_rows
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\uffff"
 _MOST_TITLE_LINES = 30
-_SAMPLE_LINES = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -33,38 +35,63 @@ class _Header:
     names: list[str]
 
 
-def read_csv(text: TextIO, file: str, reading: Reading) -> Iterator[Record | BadRecord]:
+def read_csv(text: TextIO, file: str, reading: Reading) -> Iterator[Record | BadRecord | LeftOut]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     source = lines(text, file)
-    head = list(islice(source, _SAMPLE_LINES))
+    head = sample_of(source)
     if (header := _find_header(head, reading.columns)) is None:
         return
-    named = [name for name in header.names if name]
-    if repeated := [name for name in reading.columns if named.count(name) > 1]:
+    names = header.names
+    if repeated := [name for name in reading.columns if names.count(name) > 1]:
         problem = f"the header has the column {repeated[0]} twice"
         raise BadRecord(file, header.line, problem, "rename one of them").error()
-    body = head[header.line :]
-    rows = csv.reader(
-        chain(body, source),
-        delimiter=header.separator,
-        quoting=_quoting(body, header.separator),
-        skipinitialspace=f"{header.separator} " in head[header.line - 1],
-        strict=True,
-    )
-    while True:
-        line = header.line + rows.line_num + 1
-        try:
-            row = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield _unparsed(error, file, line, header.line + rows.line_num)
+    for line, title in enumerate(head[: header.line - 1], 1):
+        if title.strip(_SEPARATORS + ' "\n') and not _EXCEL_HINT.fullmatch(title):
+            yield LeftOut("lines", 1, "they stand above a table's header", f"{file}:{line}")
+    kept = {name: column for column, name in enumerate(names) if name}
+    unread = sorted({*range(len(names))} - {*kept.values()})
+    end = header.line
+    for row in _rows(head[header.line - 1], chain(head[header.line :], source), header, file):
+        cells, line, end = row.cells, end + 1, end + row.lines
+        if row.problem:
+            yield from _unparsed(row, file, line)
+        elif not any(map(str.strip, cells)) or cells == ["```"]:
             continue
-        if not any(map(str.strip, row)) or row in (header.names, ["```"]):
-            continue
-        record = undecodable("".join(row), file, line) or _record(row, header, file, line)
-        if isinstance(record, BadRecord) or not _is_blank(record, reading):
+        elif _is_header(cells, names):
+            yield LeftOut("rows", 1, "they repeat the table's header", f"{file}:{line}")
+        elif isinstance(record := _record(cells, header, file, line), BadRecord):
             yield record
+        elif _is_blank(record, reading):
+            yield LeftOut("rows", 1, "their text is empty", f"{file}:{line}")
+        else:
+            yield from _unread(cells, unread, names, f"{file}:{line}") if unread else ()
+            yield record
+
+
+def _rows(header_line: str, body: Iterator[str], header: _Header, file: str) -> Iterator[Row]:
+    separator = header.separator
+    dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in header_line}
+    is_tsv = separator == "\t" or (separator == _NO_SEPARATOR and ".tsv" in file[-9:].lower())
+    if is_tsv and not header_line.startswith('"'):
+        return tsv_rows(body, len(header.names), **dialect)
+    return rows_of(body, **dialect)
+
+
+def _is_header(cells: list[str], names: list[str]) -> bool:
+    """Tables that were joined keep their headers, and their byte-order marks."""
+    if len(names) == 1:
+        return cells == names
+    return len(cells) == len(names) and all(
+        cell.strip('\ufeff" ').casefold() == name.casefold()
+        for cell, name in zip(cells, names, strict=True)
+    )
+
+
+def _unread(cells: list[str], columns: list[int], names: list[str], at: str) -> Iterator[LeftOut]:
+    for column in columns:
+        if column < len(cells) and cells[column].strip():
+            unnamed = LeftOut("cells", 1, "their column has no name", at)
+            yield overridden_values(1, at) if names[column] else unnamed
 
 
 def _is_blank(record: Record, reading: Reading) -> bool:
@@ -73,13 +100,17 @@ def _is_blank(record: Record, reading: Reading) -> bool:
     return reading.only_these_columns and not any(map(str.strip, cells))
 
 
-def _unparsed(error: csv.Error, file: str, line: int, last_line: int) -> BadRecord:
-    extent = f" and runs on to line {last_line}" if last_line > line else ""
+def _unparsed(row: Row, file: str, line: int) -> Iterator[BadRecord | LeftOut]:
+    extent = f" and runs on to line {line + row.lines - 1}" if row.lines > 1 else ""
     fix = 'put the cell in quotes, and double each quote inside it: "a ""word"" here"'
-    return BadRecord(file, line, f"the row is not valid CSV ({error}){extent}", fix)
+    yield BadRecord(file, line, f"the row {row.problem}{extent}", fix)
+    if row.lines > 1:
+        yield LeftOut("lines", row.lines - 1, "a bad row runs over them", f"{file}:{line + 1}")
 
 
 def _record(row: list[str], header: _Header, file: str, line: int) -> Record | BadRecord:
+    if bad := undecodable("".join(row), file, line):
+        return bad
     width = len(header.names)
     if any(map(str.strip, row[width:])):
         problem = f"the row has {len(row)} cells, and the header {width}"
@@ -91,12 +122,13 @@ def _record(row: list[str], header: _Header, file: str, line: int) -> Record | B
 
 def _find_header(head: list[str], wanted: Sequence[str]) -> _Header | None:
     """The first line that names a wanted column, or else the first with several cells."""
-    numbered = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
+    filled = ((number, line) for number, line in enumerate(head, 1) if line.strip())
+    numbered = list(islice(filled, 1 + _MOST_TITLE_LINES))
     separators = _SEPARATORS
     if numbered and (hint := _EXCEL_HINT.fullmatch(numbered[0][1])):
         separators, numbered = hint.group(1), numbered[1:]
     candidates = [
-        _as_header(number, line, separators, wanted)
+        _as_header(number, line[:SAMPLE_CHARACTERS], separators, wanted)
         for number, line in numbered[:_MOST_TITLE_LINES]
     ]
     naming = (header for header in candidates if set(header.names) & set(wanted))
@@ -124,15 +156,3 @@ def _as_header(number: int, line: str, separators: str, wanted: Sequence[str]) -
         names = [name if name in wanted else spellings.get(name.casefold(), name) for name in names]
         readings.append(_Header(number, separator, names))
     return max(readings, key=lambda header: (len({*header.names} & {*wanted}), len(header.names)))
-
-
-def _quoting(body: list[str], separator: str) -> Literal[0, 3]:
-    """Spreadsheets quote the cells of a TSV; scripts do not, and a cell may begin with a quote."""
-    if separator != "\t":
-        return csv.QUOTE_MINIMAL
-    try:
-        list(csv.reader(body, delimiter=separator, strict=True))
-    except csv.Error as error:
-        is_cut_by_sample = "end of data" in str(error) and len(body) > _SAMPLE_LINES // 2
-        return csv.QUOTE_MINIMAL if is_cut_by_sample else csv.QUOTE_NONE
-    return csv.QUOTE_MINIMAL

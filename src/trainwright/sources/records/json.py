@@ -11,18 +11,20 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
+from trainwright.findings.text import excerpt
+from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records.model import (
     LONGEST_RECORD,
     BadRecord,
     Reading,
     Record,
+    overridden_values,
     too_long,
     undecodable,
 )
 from trainwright.sources.records.streams import lines
 
 _BLOCK = 1 << 20
-_DECODER = json.JSONDecoder(strict=False)
 # Joined files keep their byte-order marks, and DOS ends a file with Ctrl-Z.
 _BLANK = " \t\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
@@ -34,9 +36,23 @@ _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): 
 class _Value(NamedTuple):
     content: Any
     line: int
+    overridden: int = 0
 
 
-def read_json(text: TextIO, file: str, reading: Reading) -> Iterator[Record | BadRecord]:
+class _Decoder(json.JSONDecoder):
+    """Counts the values that a repeated key overrides."""
+
+    def __init__(self) -> None:
+        super().__init__(strict=False, object_pairs_hook=self._object)
+        self.overridden = 0
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        self.overridden += len(pairs) - len(fields)
+        return fields
+
+
+def read_json(text: TextIO, file: str, reading: Reading) -> Iterator[Record | BadRecord | LeftOut]:
     head = text.read(_BLOCK)
     content = head.lstrip(_BLANK)
     if is_array := _ARRAY.match(content):
@@ -49,11 +65,22 @@ def read_json(text: TextIO, file: str, reading: Reading) -> Iterator[Record | Ba
     leading = list(islice(values, 1 if is_array else 2))
     first = leading[0] if leading and isinstance(leading[0], _Value) else None
     if first and len(leading) == 1 and not is_array and isinstance(first.content, dict):
-        leading = [_Value(row, first.line) for row in _unwrapped(first.content, reading.columns)]
+        rows, beside = _unwrapped(first.content, reading.columns)
+        leading = [_Value(row, first.line) for row in rows]
+        leading[0] = _Value(rows[0], first.line, first.overridden)
+        for key, other in beside.items():
+            count = len(other) if isinstance(other, list) else 1
+            what = f"values under the key {excerpt(key, 60)!r}"
+            yield LeftOut(what, count, "the file's records are under another key", file)
     # A file that begins with a string is a list of texts. Elsewhere a string is a mistake.
     text_key = reading.columns[0] if first and isinstance(first.content, str) else None
     for value in chain(leading, values):
-        yield value if isinstance(value, BadRecord) else _record(value, file, text_key)
+        if isinstance(value, BadRecord):
+            yield value
+            continue
+        if value.overridden:
+            yield overridden_values(value.overridden, f"{file}:{value.line}")
+        yield _record(value, file, text_key)
 
 
 def kind_of(value: object) -> str:
@@ -72,21 +99,23 @@ def _is_spread_over_lines(content: str) -> bool:
 
 
 def _lines(texts: Iterator[str], file: str) -> Iterator[_Value | BadRecord]:
+    decoder = _Decoder()
     for number, line in enumerate(texts, 1):
         if not (line := line.strip(_BLANK)):
             continue
         if len(line) > LONGEST_RECORD:
             raise too_long(file, number)
         try:
-            value = _DECODER.decode(line.removesuffix(","))
+            decoder.overridden = 0
+            value = decoder.decode(line.removesuffix(","))
         except (ValueError, RecursionError) as error:
             yield undecodable(line, file, number) or _invalid(error, file, number)
         else:
-            yield undecodable(line, file, number) or _Value(value, number)
+            yield undecodable(line, file, number) or _Value(value, number, decoder.overridden)
 
 
 def _record(value: _Value, file: str, text_key: str | None) -> Record | BadRecord:
-    content, line = value
+    content, line, _ = value
     if isinstance(content, dict):
         return Record(content, file, line)
     if text_key and isinstance(content, str):
@@ -104,17 +133,20 @@ def _invalid(error: Exception, file: str, line: int) -> BadRecord:
     return BadRecord(file, line, f"the line cannot be read: {error}")
 
 
-def _unwrapped(fields: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
-    """A file's only object may be a whole table: `{"data": [...]}`, or one entry a column."""
+def _unwrapped(fields: dict[str, Any], wanted: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    """The records of a file's only object, and what lies beside them.
+
+    It may be a whole table: `{"data": [...]}`, or one entry a column.
+    """
     if fields.keys().isdisjoint(wanted):
-        for rows in map(fields.get, _WRAPPERS):
-            if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-                return rows
+        for wrapper in _WRAPPERS:
+            if isinstance(rows := fields.get(wrapper), list) and rows and isinstance(rows[0], dict):
+                return rows, {key: value for key, value in fields.items() if key != wrapper}
     columns = [_column(value) for value in fields.values()]
     has_text = any(column and isinstance(column[0], str) for column in columns)
     if has_text and len(set(map(len, columns))) == 1:
-        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-    return [fields]
+        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)], {}
+    return [fields], {}
 
 
 def _column(value: Any) -> list[Any]:
@@ -129,7 +161,7 @@ class _Scanner:
 
     def __init__(self, head: str, text: TextIO, file: str) -> None:
         self._buffer, self._text, self._file = head, text, file
-        self._position, self._line = 0, 1
+        self._position, self._line, self._decoder = 0, 1, _Decoder()
 
     def array(self) -> Iterator[_Value | BadRecord]:
         while self._take("["):
@@ -150,7 +182,8 @@ class _Scanner:
             raise self._expected("a record or the ] that ends the array")
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._position)
+                self._decoder.overridden = 0
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterm") or len(self._buffer) - error.pos < 16
                 if may_go_on and self._read_more():
@@ -163,7 +196,8 @@ class _Scanner:
             if end < len(self._buffer) or not self._read_more():
                 source, line = self._buffer[self._position : end], self._line
                 self._advance(end)
-                return undecodable(source, self._file, line) or _Value(value, line)
+                bad = undecodable(source, self._file, line)
+                return bad or _Value(value, line, self._decoder.overridden)
 
     def _peek(self) -> str:
         """The next character that is not blank; nothing at the end."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from trainwright.findings import TrainwrightError
+from trainwright.findings.text import excerpt
+from trainwright.sources.left_out import LeftOut
 
 LONGEST_RECORD = 1 << 28  # In characters. Only a text file's document is read in parts.
 
@@ -54,6 +56,19 @@ class BadRecord(NamedTuple):
         return TrainwrightError(message, cause="input-invalid", fix=self.fix + further_fix)
 
 
+def unused_column(name: str, count: int, example: str) -> LeftOut:
+    what = f"values of the column {excerpt(name, 60)!r}"
+    return LeftOut(what, count, "the text is in another column", example)
+
+
+def overridden_values(count: int, example: str) -> LeftOut:
+    return LeftOut("values", count, "a later column or key has the same name", example)
+
+
+def unreadable(file: str, problem: str, fix: str) -> TrainwrightError:
+    return TrainwrightError(f"{file} {problem}", cause="input-invalid", fix=fix)
+
+
 def too_long(file: str, line: int) -> TrainwrightError:
     problem = f"the record has more than {LONGEST_RECORD:,} characters"
     return BadRecord(file, line, problem, "split it, or check the file's format").error()
@@ -77,6 +92,6 @@ def undecodable(text: str, file: str, line: int) -> BadRecord | None:
     return BadRecord(
         file,
         line + text.count("\n", 0, position),
-        "the line has bytes that are not text in the file's encoding (UTF-8 unless told)",
-        "save the file as UTF-8, or give `prepare` its encoding, such as --encoding cp1252",
+        "the line has bytes that are not text in the encoding of the file",
+        "mend the line, or save the file as UTF-8 (`iconv -f cp1252 -t utf-8` converts from one)",
     )

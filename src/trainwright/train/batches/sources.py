@@ -60,7 +60,8 @@ def source_records(source: Source) -> Iterator[Record | LeftOut]:
         yield from Shards(source).records()
     elif _is_url(source):
         url, copy = _download(source.path or "", source.split or "train")
-        yield from (record._replace(file=url) for record in read_records(copy, reading))
+        for item in read_records(copy, reading):
+            yield item._replace(file=url) if isinstance(item, Record) else item
     elif source.format == "datasets":
         yield from dataset_records(source)
     else:
