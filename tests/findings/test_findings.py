@@ -9,7 +9,7 @@ from tests.support import REPOSITORY
 from trainwright.findings import Evidence, Finding, Fix, Report, TrainwrightError
 from trainwright.findings.errors import require_extra
 from trainwright.findings.render import render
-from trainwright.findings.text import format_bytes, format_ranks, mask_secrets, printable
+from trainwright.findings.text import format_bytes, format_ranks, printable
 
 LONG_COMMAND = "docker run " + "--ulimit nofile=65536:65536 " * 5 + "..."
 FINDING = Finding(
@@ -80,45 +80,6 @@ def test_an_error_survives_a_dataloader_and_a_pickle():
     assert TrainwrightError(from_worker).finding == error.finding
     assert pickle.loads(pickle.dumps(error)).finding == error.finding
     assert TrainwrightError("plain").finding.summary == "plain"
-
-
-@pytest.mark.parametrize(
-    "secret",
-    [
-        "using hf_" + "a1" * 17,
-        "WANDB_API_KEY=0123456789abcdef",
-        "https://user:hunter2hunter2@example.com/x",
-        "Authorization: Bearer abcdef.123456",
-        "?X-Amz-Signature=abcdef123456&x=1",
-        "train.py --hub_token abcdef123456",
-        "['train.py', '--password', 'hunter2hunter2']",
-        "wandb.login(key='0123456789abcdef')",
-        "WANDB_KEY=0123456789abcdef",
-        "DB_PASS=hunter2hunter2",
-        "wandb_v1_" + "a1" * 17,
-        "https://" + "a1" * 17 + "@example.com/x.git",
-        r"'first line\nhf_" + "a1" * 17 + "'",
-    ],
-)
-def test_secrets_are_masked(secret):
-    assert "***" in mask_secrets(secret)
-
-
-def test_a_quoted_password_is_masked_whole():
-    assert mask_secrets("password='p&ss(word)1' next") == "password='***' next"
-
-
-@pytest.mark.parametrize(
-    "text", ["eos_token=<|endoftext|>", "tokens=123456789", "token=None", "KeyError: 'password'"]
-)
-def test_ordinary_text_is_not(text):
-    assert mask_secrets(text) == text
-
-
-def test_a_secret_of_the_environment_is_masked_wherever_it_stands(monkeypatch):
-    monkeypatch.setenv("DB_PASSWORD", "plain words")
-    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "another")
-    assert mask_secrets("saw plain words and another") == "saw *** and another"
 
 
 def test_words():

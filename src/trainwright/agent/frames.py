@@ -61,4 +61,6 @@ def describe(error: BaseException) -> dict[str, Any]:
     ]
     hidden = error.__context__ if error.__suppress_context__ else None
     behind = traceback.format_exception_only(type(hidden), hidden) if hidden is not None else []
-    return {"traceback": text, "stack": shortened(stack[::-1]), "hidden": "".join(behind)[:1000]}
+    words = "".join(behind)
+    words = words if len(words) <= 1000 else words[:1000].rpartition(" ")[0]
+    return {"traceback": text, "stack": shortened(stack[::-1]), "hidden": words}

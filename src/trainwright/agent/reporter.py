@@ -48,6 +48,7 @@ class Reporter:
         self._beat_at = time.monotonic()
         self._lock = _thread.allocate_lock()
         self._finished = False
+        self._given: object = None
 
         self._reports = _connect(
             address, {"child": int(os.environ[CHILD_VARIABLE]), "within": within}
@@ -137,11 +138,20 @@ class Reporter:
             return
         try:
             with contextlib.suppress(Exception):
+                self._tell_what_to_mask()
+            with contextlib.suppress(Exception):
                 if not self._finished:
                     self.send({**self._observe(thorough), "final": final})
         finally:
             self._finished = self._finished or final
             self._lock.release()
+
+    def _tell_what_to_mask(self) -> None:
+        """A wrapper script or a `.env` file gives the job secrets that the launcher never had."""
+        given = {"environment": dict(os.environ), "arguments": list(map(str, sys.argv))}
+        if given != self._given:
+            self._given = given
+            self.send(given)
 
     def _observe(self, thorough: bool) -> dict[str, Any]:
         now = time.monotonic()
@@ -203,6 +213,9 @@ def _connect(address: str, greeting: dict[str, Any]) -> socket.socket:
     try:
         connection.settimeout(None)
         connection.connect("\0" + address)
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("iII", credentials)[1] != os.geteuid():
+            raise PermissionError("another user listens at the launcher's address")
         connection.send(json.dumps(greeting).encode())
     except OSError:
         connection.close()

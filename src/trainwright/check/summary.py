@@ -15,12 +15,12 @@ from trainwright.check.job import PlannedJob
 from trainwright.check.shm import shm_free
 from trainwright.check.transport import job_links
 from trainwright.findings import Report
+from trainwright.findings.secrets import is_secret_name
 from trainwright.findings.text import (
     MASK,
     counted,
     format_bytes,
     format_speed,
-    is_secret_name,
     mask_secrets,
     printable,
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
-from trainwright.findings.text import format_duration, format_list, printable
+from trainwright.findings.text import format_duration, format_list, mask_secrets, printable
 from trainwright.launch.evidence import Node, Rank, Stack, grouped, hosts_of, ranks_of
 from trainwright.launch.phrases import doing, gist, name_of, position
 from trainwright.launch.review import latest_attempt, latest_run
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
     groups = grouped(ranks_of(nodes), lambda rank: (_stack(rank), _state(rank)))
     # The odd ones out come last, where the eye is.
     blocks = map(_block, sorted(groups.values(), key=len, reverse=True))
-    print(printable("\n\n".join([f"{run_dirs[0]}: {_age(nodes)}", *blocks])))
+    print(mask_secrets(printable("\n\n".join([f"{run_dirs[0]}: {_age(nodes)}", *blocks]))))
     return 0
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from trainwright.findings.text import mask_secrets
+from trainwright.findings.text import masked
 
 SCHEMA = 1
 
@@ -51,7 +51,11 @@ class Finding:
     notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: _masked(value) for key, value in asdict(self).items()}
+        """Its own words are kept even if a password is one of them, since programs read them."""
+        return {
+            key: value if key in ("cause", "severity", "confidence") else masked(value)
+            for key, value in asdict(self).items()
+        }
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Finding:
@@ -91,7 +95,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         findings = [finding.to_dict() for finding in self.findings]
-        return {"schema": SCHEMA, "status": self.status, "findings": findings, **self.extra}
+        return {"schema": SCHEMA, "status": self.status, "findings": findings, **masked(self.extra)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -105,13 +109,3 @@ class Report:
         from trainwright.findings.render import render
 
         return render(self)
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, str):
-        return mask_secrets(value)
-    if isinstance(value, dict):
-        return {key: _masked(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return [_masked(item) for item in value]
-    return value

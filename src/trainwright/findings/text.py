@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trainwright.findings.secrets import find_secrets, is_secret
 
 MASK = "***"
 
@@ -13,48 +14,30 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x
 # Controls but tab and newline, the marks that reorder text, and undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|PASS|PWD(?<=_PWD)|CREDENTIALS?|KEY|APIKEY|AUTH|PAT"
-    r"|DSN|WEBHOOK|CONNECTION_STRING)(?:$|_)|PASSWORD$",
-    re.IGNORECASE,
-)
-_SHORTEST_SECRET = 6  # Masking a value such as "1" or "true" would garble every report.
-_KNOWN_TOKEN = (
-    r"(?:\b|(?<=\\n))(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
-    r"|glpat-[\w-]{16,}|xox[abprs]-[\w-]{10,}|A[KS]IA[0-9A-Z]{16}|AIza[\w-]{30,}"
-    r"|wandb_v1_\w{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
-)
-_LABELLED_SECRET = (
-    r"(?i)((?:(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)token|secret|passw(?:or)?d|credential|signature"
-    r"|\bsig|(?:api|access|secret|account|private)[_-]?key(?:_id)?|login\(key"
-    r"|(?-i:[A-Z]_(?:KEY|PASS|PAT)))[\"']?\s?[=:]\s?[\"']?"
-    r"|--[\w-]{0,30}(?:token|password|api[_-]key)(?: |[\"'], [\"'])"
-    r"|\bbearer |authorization[\"']?: ?[\"']?basic )"
-    r"(?!None\b|True\b|False\b|<)(?:(?<=[\"'])[^\s\"']{6,}|[\w.+/=%~!@#$^*-]{6,})"
-)
-_URL_PASSWORD = r"(://[^\s/:@]{0,200}:|https?://(?=[\w-]{20,500}@))[^\s/@]{1,500}@"
-
 
 def printable(text: str) -> str:
     """`text` without anything that a terminal would act on."""
     return _UNPRINTABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", text))
 
 
-@cache
-def is_secret_name(name: str) -> bool:
-    """Whether an environment variable of this name probably holds a secret."""
-    return _SECRET_NAME.search(name) is not None
-
-
 def mask_secrets(text: str) -> str:
-    """Hide the secrets of this process's environment, and whatever looks like a token or key."""
-    for name in filter(is_secret_name, os.environ):
-        value = os.environ[name]
-        if len(value) >= _SHORTEST_SECRET and value in text and not os.path.exists(value):
-            text = text.replace(value, MASK)
-    text = re.sub(_KNOWN_TOKEN, MASK, text)
-    text = re.sub(_LABELLED_SECRET, rf"\1{MASK}", text)
-    return re.sub(_URL_PASSWORD, rf"\1{MASK}@", text)
+    """Hide the secrets that this process was given, and whatever looks like one."""
+    pieces: list[str] = []
+    shown_from = 0
+    for start, end in sorted(find_secrets(text)):
+        if start > shown_from or not pieces:
+            pieces += [text[shown_from:start], MASK]
+        shown_from = max(shown_from, end)
+    return "".join(pieces) + text[shown_from:]
+
+
+def masked(data: Any, key: str = "") -> Any:
+    """JSON data without secrets. `key` is the one under which it stands."""
+    if isinstance(data, str):
+        return MASK if is_secret(key, data) else mask_secrets(data)
+    if isinstance(data, Mapping):
+        return {masked(name): masked(item, str(name)) for name, item in data.items()}
+    return [masked(item, key) for item in data] if isinstance(data, list | tuple) else data
 
 
 def excerpt(text: str, length: int = 300) -> str:

@@ -124,7 +124,8 @@ class Attempt:
         def connect(route: Route, console: int) -> int:
             file = Path(route.file.replace("{attempt}", str(restarts))) if route.file else None
             is_shown = route.console and not supervision.quiet
-            return self._output.connect(log, console if is_shown else None, route.prefix, file)
+            shown_on = console if is_shown else None
+            return self._output.connect(log, shown_on, route.prefix, file, restarts > 0)
 
         stdout = connect(routes[0], consoles[0])
         with contextlib.suppress(OSError):

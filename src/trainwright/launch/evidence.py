@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from trainwright.findings import Finding, Platform
-from trainwright.findings.text import excerpt
+from trainwright.findings.text import excerpt, mask_secrets
 from trainwright.storage.versions import require_known
 
 FORMAT = 1
@@ -23,6 +23,7 @@ _STUCK_AFTER = 8.0
 _LOST_AFTER = 8.0  # A launcher rewrites its node's file every second.
 _BUSY_CORES, _BUSY_IO_PER_SECOND = 0.05, 1024
 _DEBUGGER = re.compile(r"/(?:[bp]db|debugger|pydevd)\.py$")
+_JOBS_WORDS = ("traceback", "hidden", "fault", "tail")  # The fields that may hold a secret.
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -290,15 +291,19 @@ _DECODERS: dict[str, Any] = {
 }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, name: str = "") -> Any:
     if isinstance(value, Finding):
         return value.to_dict()
+    if name in _JOBS_WORDS and value:
+        return mask_secrets(value)
+    if isinstance(value, Frame):  # Code that was fetched and run has its URL for a file.
+        return value._replace(file=mask_secrets(value.file)) if ":" in value.file else value
     if isinstance(value, Rank):
         value = vars(value)
     elif isinstance(value, Call | Group | History | Raised | Activity):
         value = value._asdict()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple) and not isinstance(value, Frame):
+        return {key: _plain(item, key) for key, item in value.items()}
+    if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return value

@@ -1,6 +1,6 @@
 """Pass the job's output on to the console, byte for byte, and keep it in logs of bounded size.
 
-A log or a console that cannot be written is dropped, and the job goes on.
+A log or a console that stops taking output is dropped, and the job goes on.
 """
 
 from __future__ import annotations
@@ -8,13 +8,18 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import select
 import selectors
+import stat
 import termios
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from trainwright.findings.errors import from_os_error
+from trainwright.launch.run_dir import OWNER_ONLY
 
 LOG_CAP = 32 << 20
 _TAIL_BYTES = 32 << 10
@@ -34,14 +39,16 @@ class Log:
         self._tail = b""
         self._descriptor: int | None = None
         try:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            self._descriptor = _open_private(path, os.O_RDWR)
             self._size = os.fstat(self._descriptor).st_size
         except OSError as error:
             self.problem = error
 
     @property
     def tail(self) -> str:
-        return self._tail.decode(errors="replace")
+        """Without the word that the cut goes through: half a secret would not be masked."""
+        text = self._tail.decode(errors="replace")
+        return text if len(self._tail) < _TAIL_BYTES else re.sub(r"\A\S+", "", text)
 
     def write(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
@@ -91,13 +98,17 @@ class Output:
         self._thread = threading.Thread(target=self._copy, daemon=True)
         self.at_line_start = True
 
-    def connect(self, log: Log, console: int | None, prefix: str, file: Path | None) -> int:
+    def connect(
+        self, log: Log, console: int | None, prefix: str, file: Path | None, is_restart: bool
+    ) -> int:
         """A descriptor for a child to write to: a terminal if the console is one."""
         copy = None
         if file is not None:
-            with contextlib.suppress(OSError):
+            try:
                 file.parent.mkdir(parents=True, exist_ok=True)
-                copy = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+                copy = _open_private(file, os.O_WRONLY | (0 if is_restart else os.O_TRUNC))
+            except OSError as error:
+                raise from_os_error(error, "write") from error
         terminal = _open_terminal() if console and os.isatty(console) and not file else None
         ours, theirs = terminal or os.pipe()
         self._streams[ours] = _Stream(log, console, prefix.encode(), copy, terminal is not None)
@@ -177,6 +188,15 @@ class Output:
         if stream.copy is not None:
             with contextlib.suppress(OSError):
                 os.close(stream.copy)
+
+
+def _open_private(path: Path, flags: int) -> int:
+    """For its owner alone, since a job may print secrets. Several streams may add to one file."""
+    descriptor = os.open(path, flags | os.O_CREAT | os.O_APPEND, OWNER_ONLY)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.fchmod(descriptor, OWNER_ONLY)
+    return descriptor
 
 
 def _open_terminal() -> tuple[int, int] | None:

@@ -18,6 +18,7 @@ from trainwright.launch.evidence import Node
 DEFAULT_PARENT = Path("trainwright-runs")
 REPORT = "report.json"
 EVIDENCE = "evidence"
+OWNER_ONLY = 0o600  # The mode of what is not masked.
 _DAMAGED = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
@@ -43,7 +44,9 @@ class RunDir:
     def set_aside(self, name: str) -> None:
         """Keep what an earlier run left under this name, but not where it passes for this run's."""
         with contextlib.suppress(OSError):
-            os.replace(self.path / name, self.path / f"{name}.previous")
+            kept = (self.path / name).replace(self.path / f"{name}.previous")
+            if not kept.is_symlink():
+                kept.chmod(OWNER_ONLY)
 
     def write_node(self, node: Node) -> None:
         self._write(self.path / EVIDENCE / f"{node.name}.json", node.to_json())

@@ -10,7 +10,7 @@ from typing import Any
 from trainwright.explain import own_failure
 from trainwright.findings import Evidence, Finding, Fix, Report
 from trainwright.findings.limit_fixes import shm_fixes
-from trainwright.findings.text import format_list, format_ranks, format_speed
+from trainwright.findings.text import excerpt, format_list, format_ranks, format_speed
 from trainwright.host import Host
 from trainwright.probe.speed import group_speeds, slow_links, slowest_node
 from trainwright.probe.switches import Switch, least_restrictive, settings
@@ -183,4 +183,4 @@ def _failure(trial: Trial) -> tuple[Evidence, ...]:
 def _last_error(traceback: str) -> str:
     """The exception's message, which NCCL spreads over several lines."""
     after_frames = traceback.rpartition("\n  ")[2].partition("\n")[2]
-    return " ".join((after_frames or traceback).split())[:400]
+    return excerpt(" ".join((after_frames or traceback).split()), 400)

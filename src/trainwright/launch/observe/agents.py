@@ -16,6 +16,7 @@ from typing import Any
 
 from trainwright.agent import MESSAGE_BYTES
 from trainwright.findings import Finding
+from trainwright.findings.secrets import remember
 from trainwright.launch.reaper import read_stat
 
 _MOST_FAULT_BYTES = 16_000
@@ -128,6 +129,8 @@ class Agents:
             if "ended" in message:
                 if os.WIFEXITED(code := message["wait_status"]) or os.WIFSIGNALED(code):
                     self.ended(message["ended"], os.waitstatus_to_exitcode(code))
+            elif "environment" in message:
+                remember(message["environment"], message["arguments"])
             elif agent and "finding" in message:
                 self._take_finding(agent, Finding.from_dict(message["finding"]))
             elif agent:
