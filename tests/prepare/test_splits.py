@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -60,12 +61,44 @@ def test_files_belong_to_the_split_in_their_names(tmp_path):
     assert samples_in("out/test") == ["test1.jsonl"]
 
 
-def test_without_splits_no_file_is_left_out_for_its_name(tmp_path, caplog):
-    for name in ("intro", "test", "dev-notes"):
+@pytest.mark.parametrize("sources", [["in"], ["in/*.jsonl"], ["in/intro.jsonl", "in/Test.jsonl"]])
+def test_held_out_files_join_the_training_data_only_on_request(tmp_path, sources):
+    for name in ("intro", "Test"):
         write_jsonl(tmp_path / "in" / f"{name}.jsonl", [name] * 5)
-    prepare(Recipe(["in"], "out", holdout=0.2))
-    assert len(samples_in("out/train") + samples_in("out/val")) == 15
-    assert "--splits keeps them apart" in caplog.text
+    prepare(Recipe(sources, "plain"))
+    prepare(Recipe(sources, "divided", holdout=0.2))
+    prepare(Recipe(sources, "all", split="all", holdout=0.2))
+    assert samples_in("plain") == ["intro"] * 5
+    assert samples_in("divided/train") + samples_in("divided/val") == ["intro"] * 5
+    assert sorted(samples_in("all/train") + samples_in("all/val")) == ["Test"] * 5 + ["intro"] * 5
+
+
+def test_a_source_that_is_all_one_split_is_read(tmp_path):
+    prepare(Recipe([write_jsonl(tmp_path / "test.jsonl", ["a"])], "out"))
+    assert samples_in("out") == ["a"]
+
+
+def test_the_folders_that_a_shell_lists_keep_their_splits(tmp_path):
+    for name in ("train", "test"):
+        write_jsonl(tmp_path / "in" / name / "a.jsonl", [name])
+    prepare(Recipe(["in/test", "in/train"], "out"))
+    assert samples_in("out") == ["train"]
+
+
+def test_a_split_with_its_own_name_is_no_training_data(tmp_path):
+    for name in ("a", "secret-1", "eval"):
+        write_jsonl(tmp_path / "in" / f"{name}.jsonl", [name])
+    prepare(Recipe(["in"], "out", splits=["train", "secret", "test"]))
+    written = [samples_in(f"out/{name}") for name in ("train", "secret", "test")]
+    assert written == [["a"], ["secret-1"], ["eval"]]
+
+
+def test_an_archive_is_a_folder_of_splits(tmp_path):
+    for name in ("data", "val", "test"):
+        write_jsonl(tmp_path / "in" / f"{name}.jsonl", [name])
+    archive = shutil.make_archive("corpus", "gztar", "in")
+    prepare(Recipe([archive], "out", splits=["train", "val"]))
+    assert (samples_in("out/train"), samples_in("out/val")) == (["data"], ["val"])
 
 
 def test_llm_foundrys_cut_offs_count_written_samples(tmp_path):

@@ -16,10 +16,13 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.support import write_numbers
-from trainwright.data import merge_index
 from trainwright.findings import TrainwrightError
+<<<<<<< HEAD
 from trainwright.sources.records import Reading, Record, find_files, read_records, streams
+=======
+from trainwright.sources.parts import File, records_of
+from trainwright.sources.records import Reading, Record, streams
+>>>>>>> 0a13f76 (Resolve sources in one place, and account for what is not used)
 from trainwright.sources.records import json as json_records
 
 ROWS = [
@@ -73,6 +76,10 @@ def tarred(members):
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
     return data.getvalue()
+
+
+def read_records(path, reading):
+    return [item for item in records_of([File(str(path))], reading) if isinstance(item, Record)]
 
 
 def read(folder, name, content, **reading):
@@ -263,25 +270,12 @@ def test_an_endless_line_is_refused_at_the_limit(tmp_path, monkeypatch):
         read(tmp_path, "a.csv", "text\n" + "x" * 200)
 
 
-def test_a_folder_gives_its_data_files_in_order(tmp_path, caplog):
-    names = ["b.txt", "a/z.jsonl.gz", "README.md", ".git/x.txt", "._b.txt", "logo.png", "a[1].csv"]
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    assert find_files(tmp_path) == [
-        f"{tmp_path}/{n}" for n in ("a/z.jsonl.gz", "a[1].csv", "b.txt")
-    ]
-    assert "1 file of no known format, such as logo.png" in caplog.text
-    assert find_files(tmp_path / "a[1].csv") == [f"{tmp_path}/a[1].csv"]
-    assert find_files(tmp_path / "*.png") == [f"{tmp_path}/logo.png"]
-
-
 @pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
 def test_other_columns_are_not_decoded(tmp_path, write):
     never = pyarrow.array([2**62], pyarrow.timestamp("ms"))
     path = tmp_path / ("a.arrow" if write is pyarrow.feather.write_feather else "a.parquet")
     write(pyarrow.table({"text": ["a"], "expires": never}), path)
+<<<<<<< HEAD
     unread, record = read_records(path, Reading(("text",), True))
     assert (unread.what, unread.count) == ("values of the column 'expires'", 1)
     assert record.fields == {"text": "a"}
@@ -305,3 +299,6 @@ def test_nothing_to_read_is_an_error(tmp_path):
     ]:
         with pytest.raises(TrainwrightError, match=complaint):
             find_files(source)
+=======
+    assert [r.fields for r in read_records(path, Reading(("text",), True))] == [{"text": "a"}]
+>>>>>>> 0a13f76 (Resolve sources in one place, and account for what is not used)

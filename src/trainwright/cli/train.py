@@ -152,6 +152,7 @@ def _train(plan: Plan, args: argparse.Namespace) -> int:
     job = replace(
         job,
         env={**job.env, **OFFLINE} if plan.is_offline else job.env,
+        report_extra={"left_out": plan.left_out},
         needs=PlannedJob(uses_gpus=True if plan.machine.gpu else None),
         warnings=tuple(
             replace(found, severity="warning") if found.severity == "error" else found

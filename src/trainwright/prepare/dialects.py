@@ -15,8 +15,8 @@ from trainwright.findings.errors import wrong_usage
 from trainwright.findings.notices import note
 from trainwright.findings.text import format_list
 from trainwright.prepare.recipe import Recipe
-from trainwright.sources.files import format_of
-from trainwright.sources.resolve import HUB_PREFIX
+from trainwright.sources.files import HUB_PREFIX, format_of
+from trainwright.sources.splits import ALL
 from trainwright.tokens.tokenizer import NEOX_TYPES, load_tokenizer
 
 _FOUNDRY_SPLITS = ("train", "train_small", "val", "val_small", "val_xsmall")
@@ -35,8 +35,9 @@ def recipes_from(args: Namespace) -> list[Recipe]:
     fields["sources"] = [*args.sources, *filter(None, [args.path, *(args.input or "").split(",")])]
     if args.dataset:
         fields |= _convert_dataset_hf(args, fields["sources"])
-    if args.path and args.split == "train":  # convert_dataset_json.py's name for all the files
-        del fields["split"]
+    # Those scripts read every file that they are given, and `train` is only the output's name.
+    if (args.path or args.input) and args.split in (None, "train") and not args.splits:
+        fields["split"] = ALL
     if args.output_prefix or args.data_dir:
         fields |= _megatron_pair(args)
     if args.vocab_file or args.merge_file:
@@ -97,7 +98,7 @@ def _prepare_data(args: Namespace) -> dict[str, Any]:
     folder = Path(args.data_dir, name)
     if not more and name.isidentifier():
         if downloaded := sorted(str(file) for file in folder.glob("*") if format_of(file.name)):
-            return {"out": folder, "name": name, "sources": downloaded}
+            return {"out": folder, "name": name, "sources": downloaded, "split": ALL}
         if name in _NEOX_CORPORA:
             return {"out": folder, "name": name, **_NEOX_CORPORA[name]}
     raise TrainwrightError(

@@ -14,10 +14,10 @@ from trainwright.prepare.recipe import Recipe
 from trainwright.prepare.splits import Pass
 from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError
 from trainwright.sources.left_out import LeftOut
+from trainwright.sources.parts import Part
 from trainwright.sources.records.json import kind_of
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, find_surrogate
 from trainwright.sources.records.text import PASSAGE, passages
-from trainwright.sources.resolve import Part
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ITEMS = 1 << 11
@@ -113,6 +113,8 @@ class Feed:
                 continue
             if isinstance(item, Passage):
                 yield Passage(item.text) if self._divides_files else item
+            elif isinstance(item, LeftOut):
+                continue
             elif isinstance(item, BadRecord):
                 yield item
             elif isinstance(text := _text_of(item, key), BadRecord):

@@ -19,7 +19,7 @@ from trainwright.prepare.splits import outputs_of, plan_passes
 from trainwright.prepare.summary import Summary
 from trainwright.prepare.workspace import CannotResumeError, Workspace, open_workspace
 from trainwright.prepare.writing import State, Writing
-from trainwright.sources.resolve import TRAIN, open_source
+from trainwright.sources.splits import TRAIN
 from trainwright.storage.files import scratch_folder
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import is_url
@@ -47,8 +47,7 @@ def run(recipe: Recipe, show_progress: bool) -> Summary:
                 f"{out} holds a dataset of its own, which stays, and is what reading {out} gives: "
                 f"name {os.path.join(out, TRAIN)} to train on the new one"
             )
-        sources = [open_source(source, recipe.subset) for source in recipe.sources]
-        passes, encoder = plan_passes(recipe, sources), make_encoder(recipe)
+        (passes, _unread), encoder = plan_passes(recipe), make_encoder(recipe)
         settings = _settings(recipe, encoder)
         state = _resumable(state, settings, recipe)
         if not (state and state.files):

@@ -1,16 +1,18 @@
-"""Which parts are read for which outputs. No part is read twice."""
+"""Which parts are read for which outputs. No document is read twice."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import wrong_usage
 from trainwright.findings.notices import note
-from trainwright.findings.text import format_list
 from trainwright.prepare.recipe import Recipe
-from trainwright.sources.resolve import TRAIN, VALIDATION, Part, Source, canonical
+from trainwright.sources.documents import Documents
+from trainwright.sources.left_out import Account
+from trainwright.sources.parts import Part
+from trainwright.sources.resolve import default_split, no_split, open_documents
+from trainwright.sources.splits import ALL, EVAL, TEST, TRAIN, VALIDATION, canonical
 
 #: llm-foundry's splits: the first so many written samples of another.
 _CUT_OFFS = {
@@ -41,10 +43,14 @@ class Pass:
 
 
 def outputs_of(recipe: Recipe) -> list[Output]:
-    if recipe.split or not (recipe.splits or recipe.holdout):
+    if not (recipe.splits or recipe.holdout) or (recipe.split and not _divides_all(recipe)):
         return [_output(recipe, None, recipe.split)]
     names = dict.fromkeys(recipe.splits or ("train", "val"))
     return [_output(recipe, name, name) for name in names]
+
+
+def _divides_all(recipe: Recipe) -> bool:
+    return recipe.split == ALL and bool(recipe.holdout)
 
 
 def _output(recipe: Recipe, folder: str | None, split: str | None) -> Output:
@@ -54,51 +60,38 @@ def _output(recipe: Recipe, folder: str | None, split: str | None) -> Output:
     )
 
 
-def plan_passes(recipe: Recipe, sources: Sequence[Source]) -> list[Pass]:
+def plan_passes(recipe: Recipe) -> tuple[list[Pass], Account]:
+    """And the account of the files that no pass reads."""
+    asked = [*recipe.splits, *filter(None, [recipe.split])]
+    sources = open_documents(recipe.sources, recipe.subset, asked)
     outputs = outputs_of(recipe)
     wanted = dict.fromkeys(output.source_split for output in outputs)
     holdout = recipe.holdout or 0
     if not holdout and {TRAIN, VALIDATION} <= set(wanted) and not _has(sources, VALIDATION):
         holdout = _DEFAULT_HOLDOUT
         note(f"the source has no validation split: {holdout:.0%} is held out (see --holdout)")
-    passes = []
+    readings: list[tuple[str, list[Output], float]] = []
     if holdout and (shared := [o for o in outputs if o.source_split in (TRAIN, VALIDATION)]):
-        passes.append(Pass(_parts_to_divide(sources, recipe), shared, holdout))
+        readings.append((ALL if _divides_all(recipe) else default_split(sources), shared, holdout))
         wanted = {split: None for split in wanted if split not in (TRAIN, VALIDATION)}
     elif holdout:
         raise wrong_usage("--holdout has no split to fill", "add train and val to --splits")
     for split in wanted:
         takers = [output for output in outputs if output.source_split == split]
-        passes.append(Pass(_parts(sources, split), takers))
-    return passes
+        is_called_eval = split == TEST and not _has(sources, TEST) and _has(sources, EVAL)
+        readings.append((EVAL if is_called_eval else split or default_split(sources), takers, 0))
+    in_use = {split for split, _, _ in readings} - {ALL}
+    passes = [Pass(_parts(sources, name, in_use), takers, held) for name, takers, held in readings]
+    used = {part.place for each in passes for part in each.parts}
+    return passes, Account(entry for source in sources for entry in source.left_out(used))
 
 
-def _has(sources: Sequence[Source], split: str) -> bool:
-    return any(source.parts(split) for source in sources)
+def _has(sources: Sequence[Documents], split: str) -> bool:
+    return any(source.has(split) for source in sources)
 
 
-def _parts_to_divide(sources: Sequence[Source], recipe: Recipe) -> list[Part]:
-    if not (recipe.splits and _has(sources, TRAIN)):
-        return _parts(sources, None)
-    if _has(sources, VALIDATION):
-        note("--holdout takes the place of the source's own validation split")
-    return _parts(sources, TRAIN)
-
-
-def _parts(sources: Sequence[Source], split: str | None) -> list[Part]:
-    if parts := [part for source in sources for part in source.parts(split)]:
-        training = sum(len(source.parts(TRAIN)) for source in sources)
-        if split is None and 0 < training < len(parts):
-            names = format_list(_splits(sources))
-            note(f"files named like the splits {names} are read as one; --splits keeps them apart")
+def _parts(sources: Sequence[Documents], split: str, in_use: set[str]) -> list[Part]:
+    if parts := [part for source in sources for part in source.parts(split, in_use)]:
         return parts
-    raise TrainwrightError(
-        f"the source has no split {split or TRAIN}; it has {format_list(_splits(sources))}",
-        cause="file-not-found",
-        fix="choose among those with --splits, or divide one with --holdout 0.01. "
-        "A file belongs to the split in its name or in its folder's",
-    )
-
-
-def _splits(sources: Sequence[Source]) -> list[str]:
-    return list(dict.fromkeys(split for source in sources for split in source.splits()))
+    fix = "choose among those with --splits, divide one with --holdout 0.01, or give --split all"
+    raise no_split("the source", split, sources, fix)

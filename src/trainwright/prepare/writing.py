@@ -26,7 +26,7 @@ from trainwright.prepare.splits import Output, Pass, outputs_of
 from trainwright.prepare.summary import Summary, Written
 from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError, Workspace
 from trainwright.sources.records.model import BadRecord, Passage
-from trainwright.sources.resolve import VALIDATION
+from trainwright.sources.splits import VALIDATION
 from trainwright.storage.hashing import fingerprint
 
 # Between saves, in seconds. Within these, saving takes its share of the time.
@@ -175,8 +175,8 @@ class Writing:
     def _finished_parts(self, state: State) -> str:
         """Names the parts before the cursor's. The feed checks that one by its content."""
         finished = sum(len(done.parts) for done in self.passes[: state.current_pass])
-        stamps = [part.stamp for current in self.passes for part in current.parts]
-        return fingerprint(stamps[: finished + Cursor(**state.cursor).part])
+        parts = [part for current in self.passes for part in current.parts]
+        return fingerprint([part.stamp for part in parts[: finished + Cursor(**state.cursor).part]])
 
     def _require_samples(self, output: Output, is_divided: bool) -> None:
         counts = self._sinks[output].counts

@@ -37,6 +37,8 @@ class Account:
             self.add(entry)
 
     def add(self, entry: LeftOut) -> None:
+        if entry.count <= 0:
+            return
         kind = entry.what, entry.why
         if kind not in self._counts and len(self._counts) >= _MOST_KINDS:
             kind = "things of further kinds", "of the same reasons as those above"
@@ -46,9 +48,8 @@ class Account:
 
     def __iter__(self) -> Iterator[LeftOut]:
         for (what, why), count in self._counts.items():
-            if count:
-                examples = list(self._examples[what, why])[:_MOST_EXAMPLES]
-                yield LeftOut(what, count, why, excerpt(", ".join(examples), 1000))
+            examples = list(self._examples[what, why])[:_MOST_EXAMPLES]
+            yield LeftOut(what, count, why, excerpt(", ".join(examples), 1000))
 
 
 def as_json(entries: Iterable[LeftOut]) -> list[dict[str, Any]]:

@@ -1,156 +1,123 @@
-"""A source is local files, a URL or a hub dataset. Each is read as a list of parts."""
+"""The one resolver: from what a user names to prepared datasets, or to documents and their splits.
+
+`prepare`, `train` and `peek` all come here, so they agree on what a name means.
+"""
 
 from __future__ import annotations
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Any, Literal
 
 from trainwright.findings import TrainwrightError
+from trainwright.findings.errors import wrong_usage
 from trainwright.findings.notices import note
 from trainwright.findings.text import format_list
-from trainwright.sources.files import find_files, format_of, is_clutter
-from trainwright.sources.records.model import Reading
-from trainwright.sources.records.reader import Item, reported, scan
-from trainwright.storage.hashing import fingerprint
-from trainwright.storage.location import is_url
+from trainwright.sources.documents import Documents, Files
+from trainwright.sources.files import HUB_PREFIX, find_files, format_of, sifted
+from trainwright.sources.hub import LoadedDataset, StreamedDataset
+from trainwright.sources.left_out import LeftOut
+from trainwright.sources.parts import Download, File, Part, first_bytes, without_query
+from trainwright.sources.splits import SPLITS, TRAIN, canonical
+from trainwright.sources.stored import stored_format
+from trainwright.storage.location import Location, expanded, is_url
 from trainwright.storage.remote import Remote
 
-TRAIN, VALIDATION = "train", "validation"
-
-#: Before a source, it rules out that a path is meant.
-HUB_PREFIX = "hf:"
+Kind = Literal["mds", "megatron", "files", "datasets"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SPLIT_WORDS = {
-    TRAIN: ("train", "training"),
-    VALIDATION: ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
+_SUFFIXES = ("jsonl", "json", "csv", "parquet")
 
 
-class Part(Protocol):
-    """The unit that a resumed run skips without reading it."""
-
-    name: str
-    #: Changes when the content does, as far as that can be told without reading it.
-    stamp: str
-    #: In bytes, or 0 when unknown.
-    size: int
-
-    def read(self, reading: Reading, scratch: Path) -> Iterator[Item]: ...
-
-    def bytes_read(self) -> int: ...
+def kind_of(location: Location, split: str | None = None) -> Kind:
+    name = expanded(location)
+    if _is_on_hub(name):
+        return "datasets"
+    is_a_file = is_url(name) and format_of(without_query(name))
+    return "files" if is_a_file else stored_format(name, split) or "files"
 
 
-class Source(Protocol):
-    def splits(self) -> Sequence[str]: ...
+def open_documents(
+    locations: Sequence[Location], subset: str | None = None, asked: Sequence[str] = ()
+) -> list[Documents]:
+    """Files, or a hub dataset as a stream. A server that has no listing is `asked` for splits."""
+    names = [expanded(location) for location in locations]
+    names = [_subset_folder(name, subset) if subset else name for name in names]
+    # The shell makes `data/train data/test` of `data/*`: there the folders' own names tell.
+    are_apart = len(set(map(_root, names))) > 1
+    return [_open(name, subset, asked or [TRAIN], are_apart) for name in names]
 
-    def parts(self, split: str | None) -> Sequence[Part]:
-        """Those of one split (none if it lacks that split), or by default the training data."""
+
+def load_documents(name: str, options: Mapping[str, Any]) -> Documents:
+    """A dataset as `load_dataset` keeps it on the disk, to be read many times."""
+    return LoadedDataset(name if is_url(name) else name.removeprefix(HUB_PREFIX), options)
 
 
-def open_source(source: str | os.PathLike[str], subset: str | None) -> Source:
-    name = os.path.expanduser(source).removeprefix("file://")
+def default_split(sources: Sequence[Documents]) -> str:
+    """The training data; or, of sources that are all one other split, that one."""
+    if any(source.has(TRAIN) for source in sources):
+        return TRAIN
+    splits = {split for source in sources for split in source.splits()}
+    return splits.pop() if len(splits) == 1 else TRAIN
+
+
+def no_split(name: str, split: str, sources: Sequence[Documents], fix: str) -> TrainwrightError:
+    splits = format_list(dict.fromkeys(each for source in sources for each in source.splits()))
+    return TrainwrightError(
+        f"{name} has no split {split}; it has {splits or 'no data file'}",
+        cause="file-not-found",
+        fix=f"{fix}. A file belongs to the split in its name or in its folder's",
+    )
+
+
+def _open(name: str, subset: str | None, asked: Sequence[str], with_own_name: bool) -> Documents:
     if is_url(name):
-        return Files(_remote_files(name))
+        return _remote_files(Remote(name), asked)
     if _is_on_hub(name) or (subset and _declares_subsets(name, subset)):
-        from trainwright.sources.hub import HubSource
-
-        return HubSource(name.removeprefix(HUB_PREFIX), subset)
-    if subset:
-        name = _subset_folder(name, subset)
-    root = name if os.path.isdir(name) else os.path.dirname(re.split(r"[*?[]", name)[0])
-    files = find_files(name)
-    return Files({os.path.relpath(file, root or os.curdir): _File(file) for file in files})
-
-
-def canonical(split: str) -> str:
-    """`val`, `valid` and `dev` all mean `validation`."""
-    return next((name for name, words in _SPLIT_WORDS.items() if split in words), split)
-
-
-class Files:
-    """A file belongs to the split in its name, as `en/c4-train.00000-of-01024.json.gz` does."""
-
-    def __init__(self, parts: dict[str, Part]) -> None:
-        self._parts = parts
-
-    def splits(self) -> Sequence[str]:
-        return [split for split in _SPLIT_WORDS if self.parts(split)]
-
-    def parts(self, split: str | None) -> Sequence[Part]:
-        if split is None:
-            return list(self._parts.values())
-        if split not in _SPLIT_WORDS:
-            word = re.compile(rf"(?<![^\W_]){re.escape(split)}(?![^\W_])")
-            return [part for name, part in self._parts.items() if word.search(name)]
-        return [part for name, part in self._parts.items() if _split_of(name) == split]
-
-
-def _split_of(relative_path: str) -> str:
-    """The outermost name that tells decides. A file with no split in its name is training data."""
-    for component in relative_path.lower().split(os.sep):
-        named = set(map(canonical, re.findall("[a-z]+", component)))
-        if splits := [split for split in _SPLIT_WORDS if split in named]:
-            return splits[0]
-    return TRAIN
-
-
-class _File:
-    def __init__(self, path: str) -> None:
-        with reported(path):
-            status = os.stat(path)
-        self.name, self.size = path, status.st_size
-        self.stamp = f"{os.path.abspath(path)} {self.size} {status.st_mtime_ns}"
-        self._stream: BinaryIO | None = None
-
-    def read(self, reading: Reading, scratch: Path) -> Iterator[Item]:
-        try:
-            with reported(self.name), open(self.name, "rb") as self._stream:
-                yield from scan(self._stream, self.name, reading)
-        finally:
-            self._stream = None
-
-    def bytes_read(self) -> int:
-        return self._stream.tell() if self._stream and self.size else self.size
-
-
-class _Download:
-    """One file at a time is on the disk, and a resumed run finds it there."""
-
-    size = 0
-
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
-        self.name = self.stamp = remote.url.partition("?")[0]
-
-    def read(self, reading: Reading, scratch: Path) -> Iterator[Item]:
-        if not (copy := scratch / fingerprint(self.name)).exists():
-            self._remote.download(copy)
-        with reported(self.name), copy.open("rb") as stream:
-            yield from scan(stream, self.name, reading)
-        copy.unlink()
-
-    def bytes_read(self) -> int:
-        return 0
-
-
-def _remote_files(url: str) -> dict[str, Part]:
-    """A bucket can be listed, so there a URL may name a folder."""
-    remote, name = Remote(url), os.path.basename(url.partition("?")[0])
-    names = [] if format_of(name) or url.startswith("http") else remote.below()
-    parts: dict[str, Part] = {
-        name: _Download(remote / name) for name in names if format_of(name) and not is_clutter(name)
+        return StreamedDataset(name.removeprefix(HUB_PREFIX), subset)
+    found = find_files(name)
+    root = os.path.dirname(_root(name)) if with_own_name else _root(name)
+    files: dict[str, Part] = {
+        os.path.relpath(file, root) if os.path.isfile(file) else os.path.basename(file): File(file)
+        for file in found
+        if isinstance(file, str)
     }
-    return parts or {name: _Download(remote)}
+    return Files(files, [entry for entry in found if isinstance(entry, LeftOut)])
+
+
+def _root(name: str) -> str:
+    """The folder below which names mark splits."""
+    folder = name if os.path.isdir(name) else os.path.dirname(re.split(r"[*?[]", name)[0])
+    return os.path.abspath(os.path.dirname(name) if os.path.isfile(name) else folder)
+
+
+def _remote_files(remote: Remote, asked: Sequence[str]) -> Files:
+    """A bucket can be listed. A web server can only be asked for `SPLIT.jsonl` and the like."""
+    address = without_query(remote.url).rstrip("/")
+    names: list[str] = []
+    if not format_of(address):
+        is_web = address.startswith(("http://", "https://"))
+        names = list(_guessed(remote, asked)) if is_web else remote.below()
+    if not names:
+        return Files({os.path.basename(address): Download(remote)})
+    found = list(sifted(names, address))
+    kept = (name.removeprefix(f"{address}/") for name in found if isinstance(name, str))
+    unread = [entry for entry in found if isinstance(entry, LeftOut)]
+    return Files({name: Download(remote / name) for name in kept}, unread)
+
+
+def _guessed(folder: Remote, splits: Sequence[str]) -> Iterator[str]:
+    for split in splits:
+        names = (f"{split}.{suffix}" for suffix in _SUFFIXES)
+        yield from islice((name for name in names if first_bytes(folder / name)), 1)
 
 
 def _is_on_hub(name: str) -> bool:
-    if os.path.exists(name):
+    if os.path.exists(name) or is_url(name):
         return False
     is_like_path = glob.has_magic(name) or format_of(name) or os.path.isdir(os.path.dirname(name))
     return name.startswith(HUB_PREFIX) or (bool(_HUB_NAME.fullmatch(name)) and not is_like_path)
@@ -164,10 +131,14 @@ def _declares_subsets(folder: str, subset: str) -> bool:
 
 
 def _subset_folder(source: str, subset: str) -> str:
+    if is_url(source):
+        raise wrong_usage(f"{source} has no subsets", "add the subset's folder to the URL")
+    if _is_on_hub(source) or _declares_subsets(source, subset):
+        return source
     if os.path.isdir(folder := os.path.join(source, subset)):
         return folder
     folders = [path.name for path in Path(source).glob("[!.]*") if path.is_dir()]
-    if others := sorted(name for name in folders if canonical(name) not in {*_SPLIT_WORDS, "data"}):
+    if others := sorted(name for name in folders if canonical(name) not in {*SPLITS, "data"}):
         raise TrainwrightError(
             f"{source} has no subset {subset}",
             cause="file-not-found",

@@ -16,12 +16,15 @@ from trainwright.data.formats.megatron import megatron_prefix
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file, wrong_usage
 from trainwright.findings.text import did_you_mean, format_list
+from trainwright.sources.files import MDS_INDEX, has_shards
+from trainwright.sources.parts import first_bytes
 from trainwright.storage.location import is_url
 from trainwright.storage.remote import Remote
 
 MDS_SIDE_FILE = "trainwright.meta"
 UNFINISHED = ".trainwright-"  # Begins the name of a folder in which `prepare` works.
 
+_USUAL_SPLITS = ("train", "val", "validation", "test")
 _SHARDS, _TOKENS = "shard.*.mds*", "*_document.bin"
 
 
@@ -33,10 +36,49 @@ class Stored:
     format: Literal["mds", "megatron"]
 
 
+def stored_format(location: str, split: str | None) -> Literal["mds", "megatron"] | None:
+    """Of the prepared dataset there, or in its splits' folders, whole or not."""
+    if is_url(location):
+        places = [split] if split else ["", "train"]
+        return "mds" if any(_has_index(Remote(location), place) for place in places) else None
+    if (path := Path(location)).is_dir():
+        if has_shards(location) or any(has_shards(str(each)) for each in path.glob("[!.]*/")):
+            return "mds"
+        if any(path.glob(f"{UNFINISHED}*")) and not any(path.glob("[!.]*")):
+            raise _not_found(path, split, [])
+        if any(path.glob(f"[!.]*/{_TOKENS}")):
+            return "megatron"
+    return "megatron" if megatron_prefix(location) else None
+
+
+def stored_splits(location: str) -> dict[str, str]:
+    """The datasets there by the names of their folders, which is empty for its own."""
+    if is_url(location):
+        remote = Remote(location)
+        if _has_index(remote, ""):
+            return {"": location}
+        return {name: (remote / name).url for name in _USUAL_SPLITS if _has_index(remote, name)}
+    if not os.path.isdir(location):
+        return {"": location}
+    found = {}
+    with suppress(TrainwrightError):  # Its reader says what is missing.
+        for each in _below(Path(location), None):
+            folder = each.path if each.format == "mds" else os.path.dirname(each.path)
+            name = "" if os.path.samefile(folder, location) else os.path.basename(folder)
+            found[name] = folder if name in found else each.path  # Several pairs are no dataset.
+    return found
+
+
+def _has_index(remote: Remote, folder: str) -> bool:
+    """By its content, since some servers answer for any path."""
+    return MDS_INDEX.match(first_bytes(remote / os.path.join(folder, INDEX)) or b"") is not None
+
+
 def find_datasets(location: str, split: str | None = None) -> list[Stored]:
     """The dataset there, and those in its splits' folders."""
     if is_url(location):
-        return [Stored((Remote(location) / split).url if split else location, "mds")]
+        places = [(Remote(location) / split).url] if split else stored_splits(location).values()
+        return [Stored(place, "mds") for place in places or [location]]
     path = Path(location).expanduser()
     if path.name == INDEX:
         path = path.parent

@@ -75,7 +75,7 @@ def test_a_resume_follows_moved_data_and_refuses_changed_data(file, tokenizer):
 
 
 def test_a_newer_state_is_refused(file, tokenizer):
-    with pytest.raises(TrainwrightError, match="format 99"):
+    with pytest.raises(TrainwrightError, match="format version 99"):
         Feed(make_config(file), tokenizer, state={"format": 99})
 
 

@@ -69,11 +69,78 @@ def test_a_row_of_tokens_predicts_all_but_its_first(tmp_path, encoding, store, d
     assert (description.task, description.seq_len, description.tokens) == ("pretrain", 8, 32)
 
 
-def test_cutting_rows_is_noted(tmp_path):
-    config = make_config(write_mds(tmp_path / "mds", numbered_rows(4)), seq_len=2)
+def test_rows_are_cut_only_on_request_and_then_counted(tmp_path):
+    config = make_config(write_mds(tmp_path / "mds", numbered_rows(4)), seq_len=2, overlong="cut")
 
     assert epoch(config)[1].inputs.tolist() == [8, 9]
-    assert "leaves out about 75%" in describe(config, None).notes[0]
+    assert [entry[:2] for entry in describe(config, None).left_out] == [("tokens", 24)]
+
+
+@pytest.mark.parametrize("seq_len", [1, 2, 3, 7])
+def test_a_long_row_goes_on_in_further_samples(tmp_path, seq_len):
+    folder = write_mds(tmp_path / "mds", numbered_rows(40), size_limit=700)
+
+    examples = epoch(make_config(folder, batch=1, seq_len=seq_len))
+
+    pairs = [pair for each in examples for pair in zip(each.inputs, each.targets, strict=True)]
+    trained = sorted((given, target) for given, target in pairs if target != IGNORE)
+    assert trained == [(token, token + 1) for token in numbered_rows(40)[:, :-1].ravel()]
+    assert max(map(len, examples)) == seq_len
+
+
+@pytest.mark.parametrize("long", [0, 17, 599])
+def test_no_token_of_uneven_rows_is_lost_wherever_the_long_one_is(tmp_path, long):
+    lengths = [3000 if number == long else 4 for number in range(600)]
+    rows = np.split(np.arange(sum(lengths), dtype=np.int32), np.cumsum(lengths)[:-1])
+    config = make_config(write_mds(tmp_path / "mds", rows, size_limit=13000), batch=1, seq_len=8)
+
+    seen = {token for each in epoch(config) for token in (*each.inputs, *each.targets)}
+
+    ((what, count, _, _),) = describe(config, None).left_out
+    assert (what, len(seen) + count) == ("tokens", sum(lengths)) and count < 8
+
+
+def test_text_shards_train_as_their_documents_would(tmp_path, tokenizer):
+    source = write_jsonl(tmp_path / "d.jsonl", [{"text": f"line {n} " * n} for n in range(1, 30)])
+    prepare(Recipe([source], tmp_path / "mds"))
+
+    def windows(data):
+        return [each.inputs.tolist() for each in epoch(make_config(data, 1, seq_len=16), tokenizer)]
+
+    assert windows(tmp_path / "mds") == windows(source)
+
+
+@pytest.mark.parametrize("stored", ["hashed", "unhashed", "remote", "megatron", "text"])
+def test_a_resume_on_other_data_of_the_same_size_is_refused(tmp_path, tokenizer, stored):
+    def config(name, token):
+        rows, path = np.full((40, 8), 97, np.int32), tmp_path / name
+        rows[3 if stored == "remote" else 30, 5] = token
+        if stored == "megatron":
+            path = write_megatron(path, rows)
+        elif stored == "text":
+            (path := path.with_suffix(".txt")).write_bytes(rows.astype(np.uint8).tobytes())
+        else:
+            write_mds(path, rows, hashes=["xxh64"] if stored == "hashed" else [])
+        return make_config({"remote": str(path)} if stored == "remote" else path, seq_len=8)
+
+    state = Feed(config("first", 98), tokenizer).state()
+
+    assert Feed(config("moved", 98), tokenizer, state=state).correction is None
+    with pytest.raises(TrainwrightError, match="data has changed"):
+        Feed(config("other", 99), tokenizer, state=state)
+
+
+def test_a_state_of_format_1_goes_on_with_the_whole_rows_and_says_so(tmp_path):
+    folder = write_mds(tmp_path / "mds", numbered_rows(4))
+    state = {"format": 1, "lanes": 1, "block_size": 4, "data": ["4 samples"]}
+
+    corrected = Feed(make_config(folder, seq_len=4), None, state=state)
+
+    assert "corrected data" in corrected.correction
+    assert Feed(make_config(folder, seq_len=4), None, state=corrected.state()).correction is None
+    assert Feed(make_config(folder, seq_len=8), None, state=state).correction is None
+    with pytest.raises(TrainwrightError, match="data has changed"):
+        Feed(make_config(folder, seq_len=4), None, state=state | {"data": ["5 samples"]})
 
 
 def test_padding_and_what_follows_eos_can_be_masked(tmp_path, tokenizer):
@@ -102,9 +169,9 @@ def test_documents_are_kept_apart_on_request(tmp_path, tokenizer):
         first_batch(True, None)
 
 
-def test_text_rows_are_tokenized_and_cut_one_by_one(tmp_path, tokenizer):
+def test_text_rows_are_tokenized_and_cut_one_by_one_on_request(tmp_path, tokenizer):
     folder = write_mds(tmp_path / "mds", ["abcdef", "gh", "", "i"], "text", "str")
-    config = make_config(folder, seq_len=4)
+    config = make_config(folder, seq_len=4, overlong="cut")
 
     examples = epoch(config, tokenizer)
 
@@ -225,15 +292,27 @@ def test_plain_text_is_joined_into_windows_with_eos_between(tmp_path, tokenizer)
     assert windows == [[*b"bc", EOD, *b"d"], [*b"efg", EOD]]
 
 
-def test_what_prepare_wrote_is_found_and_another_tokenizer_is_noted(tmp_path, tokenizer):
+@pytest.mark.parametrize("stored", ["mds", "megatron"])
+def test_what_prepare_wrote_is_found_and_another_tokenizer_is_refused(tmp_path, tokenizer, stored):
     source = write_jsonl(tmp_path / "d.jsonl", [{"text": f"line {n} " * 9} for n in range(60)])
-    out = str(tmp_path / "out")
-    prepare(
-        Recipe(sources=(str(source),), out=out, tokenizer="bytes", concat_tokens=16, holdout=0.2)
-    )
-    config = make_config(out, holdout="auto")
+    out, other = str(tmp_path / "out"), load_tokenizer("CharLevelTokenizer")
+    samples = {"concat_tokens": 16} if stored == "mds" else {"format": "megatron"}
+    prepare(Recipe([source], out, tokenizer="bytes", holdout=0.2, **samples))
+    config = make_config(out, holdout="auto", seq_len=16)
 
-    assert describe(config, tokenizer).notes == ()
     (example, *_) = examples_of(Feed(config, tokenizer).evaluation()[""])
-    assert example.name == f"{out}/val sample 0"
-    assert "tokenized with bytes" in describe(config, load_tokenizer("CharLevelTokenizer")).notes[0]
+
+    assert example.name.startswith(f"{out}/val")
+    assert describe(config, tokenizer).samples
+    assert describe(make_config(out, accept_other_tokenizer=True), other).samples
+    for source in [out] + [{"remote": out, "split": "val"}] * (stored == "mds"):
+        with pytest.raises(TrainwrightError, match=r"(?s)with bytes.*accept_other_tokenizer"):
+            describe(make_config(source), other)
+
+
+@pytest.mark.parametrize("key", [{"part": [0, 0.5]}, {"preprocess": {"text": "body"}}])
+def test_a_key_that_cannot_change_prepared_rows_is_refused(tmp_path, key):
+    source = {"path": str(write_mds(tmp_path / "mds", numbered_rows(4))), **key}
+
+    with pytest.raises(TrainwrightError, match=f"`{next(iter(key))}`"):
+        describe(make_config(source, task="pretrain"), None)

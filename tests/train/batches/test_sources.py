@@ -1,4 +1,5 @@
 import os
+import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +19,7 @@ from tests.train.batches.support import (
 from trainwright.data import MDSWriter
 from trainwright.findings import TrainwrightError
 from trainwright.train.batches import describe
+from trainwright.train.batches.feed import Feed
 
 
 @pytest.fixture(autouse=True)
@@ -49,18 +51,106 @@ def counts(source, tokenizer, **data):
 def test_a_folder_of_splits_trains_on_train_and_evaluates_on_validation(folder, tokenizer):
     assert counts(folder, tokenizer, holdout="auto") == (12, 5)
     assert counts({"path": str(folder), "split": "test"}, tokenizer) == (3, 0)
-    assert counts(folder / "t*.jsonl", tokenizer) == (15, 0)
+    assert counts(folder / "t*.jsonl", tokenizer) == (12, 0)
+    assert counts(folder / "test.jsonl", tokenizer) == (3, 0)
+    assert counts({"path": str(folder), "split": "all"}, tokenizer) == (20, 0)
+
+
+def examples_left_out(source, tokenizer, **data):
+    left_out = describe(make_config(source, batch=1, **data), tokenizer).left_out
+    return [os.path.basename(entry.example) for entry in left_out]
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "unused"),
+    [
+        (["data"], None, "test"),
+        (["training"], "validation", None),
+        (["Train", "more"], "Val", "Test"),
+        (["a/b", "TRAIN/c"], "dev_set/a", "chats.test"),
+    ],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_files_are_trained_evaluated_or_named(
+    tmp_path, tokenizer, trained, evaluated, unused, packed
+):
+    sizes = dict.fromkeys(trained, 4) | {evaluated: 2, unused: 1}
+    for name in filter(None, sizes):
+        (path := tmp_path / "in" / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(path, pairs(sizes[name]))
+    source = tmp_path / "in"
+    source = shutil.make_archive(source, "zip", source) if packed else source
+
+    assert counts(source, tokenizer, holdout="auto") == (4 * len(trained), 2 * bool(evaluated))
+    named = [f"{unused}.jsonl"] * bool(unused)
+    assert examples_left_out(source, tokenizer, holdout="auto") == named
+
+
+def test_what_is_given_for_evaluation_is_not_trained_on(folder, tokenizer):
+    mine = write_jsonl(folder / "mine.jsonl", pairs(2))
+
+    assert counts(folder, tokenizer, eval=[str(mine)]) == (12, 2)
+    assert counts(folder, tokenizer, eval=[{"path": str(folder), "split": "mine"}]) == (12, 2)
+    assert counts(folder, tokenizer, eval=[str(folder)]) == (14, 5)
+    assert examples_left_out(folder, tokenizer, eval=[str(folder / "test.jsonl")]) == [
+        "validation.jsonl"
+    ]
+
+
+def test_the_splits_of_prepared_data_go_by_the_same_names(tmp_path, tokenizer):
+    for split, count in {"Training": 4, "dev": 2, "test": 1}.items():
+        with MDSWriter(out=str(tmp_path / split), columns={"messages": "json"}) as writer:
+            for _ in range(count):
+                writer.write(chat("Q", "A"))
+
+    assert counts(tmp_path, tokenizer, holdout="auto") == (4, 2)
+    assert counts(tmp_path, tokenizer, eval=[str(tmp_path)]) == (4, 2)
+    assert examples_left_out(tmp_path, tokenizer, holdout="auto") == ["test"]
+
+
+@pytest.mark.parametrize(
+    ("names", "is_corrected"),
+    [(["train", "val"], False), (["data", "test"], True), (["train", "Val"], True)],
+)
+def test_a_state_of_format_1_is_told_when_the_splits_have_changed(
+    tmp_path, tokenizer, names, is_corrected
+):
+    for name in names:
+        write_jsonl(tmp_path / f"{name}.jsonl", pairs(12))
+    config = make_config(tmp_path, holdout="auto")
+    state = {"format": 1, "lanes": 1, "block_size": 12}
+    state["data"] = describe(config, tokenizer).identity.format_1
+
+    assert bool(Feed(config, tokenizer, state=state).correction) == is_corrected
 
 
 def test_load_datasets_arguments(folder, tokenizer):
     source = {"path": "json", "options": {"data_dir": str(folder)}}
 
     assert counts(source, tokenizer, eval=[{**source, "split": "test"}]) == (12, 3)
+    assert counts({**source, "split": "train[:50%]"}, tokenizer) == (6, 0)
+    assert examples_left_out(source, tokenizer) == ["validation", "test"]
 
 
 def test_a_file_or_a_folder_at_a_url(url, tokenizer):
     assert counts(f"{url}/test.jsonl", tokenizer) == (3, 0)
     assert counts({"path": url, "format": "files", "split": "validation"}, tokenizer) == (5, 0)
+    assert counts(f"{url}/test.jsonl?download=true", tokenizer) == (3, 0)
+    assert counts(f"{url}?signature=1", tokenizer) == (12, 0)
+
+
+def test_a_url_is_read_as_what_it_holds(folder, url, tokenizer):
+    shutil.copy(folder / "test.jsonl", folder / "download")
+    with MDSWriter(out=str(folder / "mds/train"), columns={"messages": "json"}) as writer:
+        writer.write(chat("Q", "A"))
+    (folder / "empty").mkdir()
+
+    assert counts(f"{url}/download?id=1", tokenizer) == (3, 0)
+    assert counts(f"{url}/mds?signature=1", tokenizer) == (1, 0)
+    write_jsonl(folder / "download", pairs(7))
+    assert counts(f"{url}/download?id=1", tokenizer) == (7, 0)
+    with pytest.raises(TrainwrightError, match="is a web page"):
+        counts(f"{url}/empty/", tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +179,9 @@ def test_finetuning_from_mds(tmp_path, tokenizer, columns, sample):
     [
         ("trian.jsonl", r"file-not-found.*did you mean train\.jsonl"),
         ("data/chat.jsonl", r"file-not-found.*data/chat\.jsonl"),
-        ({"path": ".", "split": "dev"}, "file-not-found.*for the split dev"),
+        ({"path": ".", "split": "mine"}, "file-not-found.*no split mine; it has train"),
         ({"path": "json", "options": {"data_files": "none.jsonl"}}, r"file-not-found.*none\.jsonl"),
-        ({"path": "json", "options": {"data_dir": "."}, "split": "dev"}, 'Unknown split "dev"'),
+        ({"path": "json", "options": {"data_dir": "."}, "split": "mine"}, "no split mine"),
         ("pipe", "is a pipe"),
     ],
 )

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import IO, TextIO
 
 from trainwright.findings.errors import from_os_error
-from trainwright.sources.files import find_files, format_of, is_clutter
+from trainwright.sources.files import format_of, is_clutter
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records import archives, columnar, streams
 from trainwright.sources.records.csv import read_csv
@@ -33,29 +33,6 @@ _READERS: dict[str, Callable[[TextIO, str, Reading], Iterator[Item]]] = {
     "text": read_text,
 }
 _BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-
-
-def read_records(
-    path: str | os.PathLike[str], reading: Reading | None = None
-) -> Iterator[Record | LeftOut]:
-    """Every `(fields, file, line)` of a file, a folder or a glob. A bad record raises.
-
-    A text file is one record, under the first of `reading.columns`.
-    """
-    reading = reading or Reading()
-    for file in find_files(path):
-        parts = []
-        with reported(file), open(file, "rb") as stream:
-            for item in scan(stream, file, reading):
-                if isinstance(item, BadRecord):
-                    raise item.error()
-                if isinstance(item, Record | LeftOut):
-                    yield item
-                    continue
-                parts.append(item.text)
-                if item.last:
-                    yield Record({reading.columns[0]: "".join(parts)}, file, 1)
-                    parts.clear()
 
 
 def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iterator[Item]:

@@ -1,6 +1,6 @@
 """From stored data to the training loop.
 
-    sources -> rows (layouts, preprocess) -> encode (chat) -> corpus -> finetuning
+    sources -> rows -> corpus -> finetuning
     sources -> shards, or windows, for pretraining
     readers -> splits (mix) -> feed -> batch
 

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from trainwright.data.formats.megatron import megatron_prefix
+from trainwright.findings import TrainwrightError
 from trainwright.findings.text import format_list
+from trainwright.sources.left_out import Account, LeftOut
+from trainwright.sources.stored import MDS_SIDE_FILE
+from trainwright.storage.errors import invalid
+from trainwright.storage.location import normalize
+from trainwright.storage.remote import Remote
 from trainwright.tokens.example import IGNORE, Example, require_known_tokens
-from trainwright.tokens.provenance import read_provenance
+from trainwright.tokens.provenance import Provenance, read_provenance
+from trainwright.train.batches.account import left_out
+from trainwright.train.batches.identity import Identity
 from trainwright.train.batches.reader import source_name
 from trainwright.train.batches.splits import Splits
-from trainwright.train.config.schema import Config
+from trainwright.train.config.schema import Config, Source
 from trainwright.train.schedule import Pace
 
 if TYPE_CHECKING:
@@ -42,8 +54,8 @@ class Description:
     example: tuple[tuple[str, bool], ...]
     """The first finetuning example in spans of text, each trained or not. It is the user's text."""
     notes: tuple[str, ...]
-    warnings: tuple[tuple[str, str], ...]
-    """Each with its fix."""
+    left_out: tuple[LeftOut, ...]
+    identity: Identity
 
 
 def describe(
@@ -51,6 +63,9 @@ def describe(
 ) -> Description:
     """Raises TrainwrightError for whatever would stop the ranks from opening the data."""
     splits = Splits(config, tokenizer)
+    if tokenizer and not config.data.accept_other_tokenizer:
+        for part in splits.opened:
+            _require_same_tokenizer(part.source, tokenizer)
     mix = splits.train
     firsts = [part.read(np.zeros(1, np.int64))[0] for part in mix.parts]
     if vocab_size is not None:
@@ -71,11 +86,8 @@ def describe(
         fully_masked=sum(examples.fully_masked for examples in splits.finetuning),
         example=_spans(firsts[0], tokenizer) if tokenizer and splits.finetuning else (),
         notes=tuple(_notes(config, splits, tokenizer)),
-        warnings=tuple(
-            (f"the record at {place} {doubt.problem}", doubt.fix)
-            for examples in splits.finetuning
-            for doubt, place in examples.corpus.rows.doubts.items()
-        ),
+        left_out=tuple(Account(left_out(config, splits))),
+        identity=splits.identity,
     )
 
 
@@ -91,15 +103,33 @@ def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> tuple[tuple[
     return tuple(spans)
 
 
+def _require_same_tokenizer(source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+    made = None
+    if source.format == "megatron":
+        made = read_provenance(megatron_prefix(source.path or "") or "")
+    elif source.format == "mds":
+        made = _provenance(source)
+    if made and not made.matches(tokenizer.get_vocab()):
+        raise invalid(
+            f"{source_name(source)} was tokenized with {made.tokenizer}, and its ids mean other "
+            "text to this run's tokenizer",
+            "prepare the data again with the model's tokenizer, or train with the data's; if the "
+            "ids do fit the model, add data.accept_other_tokenizer=true",
+        )
+
+
+def _provenance(source: Source) -> Provenance | None:
+    place = Remote(normalize(source.remote or source.path or ""), retries=0)
+    with TemporaryDirectory() as folder:
+        with suppress(TrainwrightError):  # Other tools write none.
+            side_file = (place / source.split if source.split else place) / MDS_SIDE_FILE
+            side_file.download(Path(folder, MDS_SIDE_FILE))
+        return read_provenance(folder)
+
+
 def _notes(
     config: Config, splits: Splits, tokenizer: PreTrainedTokenizerBase | None
 ) -> Iterator[str]:
-    for part in splits.train.parts:
-        name = source_name(part.source)
-        yield from (f"{name}: {note}" for note in part.reader.notes())
-        made = read_provenance(name) if part.source.format in ("mds", "megatron") else None
-        if made and tokenizer and not made.matches(tokenizer.get_vocab()):
-            yield f"{name} was tokenized with {made.tokenizer}, which is not this run's tokenizer"
     if tokenizer and splits.uses_template and not tokenizer.chat_template:
         yield "the tokenizer has no chat template, so ChatML is used, and exported with the model"
     if splits.train.size < splits.samples_per_step and config.data.drop_last:

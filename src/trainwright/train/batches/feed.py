@@ -16,11 +16,10 @@ import numpy as np
 
 from trainwright.data.sampling.order import Shuffle
 from trainwright.data.sampling.ranks import Ranks
-from trainwright.findings import TrainwrightError
 from trainwright.tokens.chat import CHATML
 from trainwright.tokens.example import Example, Ids, require_known_tokens
-from trainwright.tokens.layouts import IN_CELLS
 from trainwright.train.batches.batch import Batch, collate
+from trainwright.train.batches.identity import FORMAT
 from trainwright.train.batches.mix import Mix
 from trainwright.train.batches.prefetch import prefetch
 from trainwright.train.batches.questions import Question, choose_questions
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 
 Batches = Generator[Batch, None, None]
 
-_STATE_FORMAT = 1
 _STEPS_FETCHED_AHEAD = 32
 
 
@@ -69,10 +67,10 @@ class Feed:
     def state(self) -> dict[str, Any]:
         """The same at every step and on every rank."""
         return {
-            "format": _STATE_FORMAT,
+            "format": FORMAT,
             "lanes": self._shuffle.lanes,
             "block_size": self._shuffle.block_size,
-            "data": [part.reader.identity for part in self._splits.train.parts],
+            "data": self._splits.identity.data,
         }
 
     def training(self, first_step: int = 0, *, packed: bool = True) -> Batches:
@@ -98,24 +96,8 @@ class Feed:
         return Shuffle(data.shuffle, seed, lanes, mix.block_size)
 
     def _resumed_shuffle(self, state: Mapping[str, Any]) -> Shuffle:
-        if state["format"] > _STATE_FORMAT:
-            raise TrainwrightError(
-                f"the checkpoint's data state has format {state['format']}; "
-                f"this trainwright reads up to {_STATE_FORMAT}",
-                cause="checkpoint-mismatch",
-                fix="upgrade trainwright",
-            )
-        if list(state["data"]) != [part.reader.identity for part in self._splits.train.parts]:
-            raise self._other_data()
+        self.correction = self._splits.identity.check(state)
         return replace(self._new_shuffle(), lanes=state["lanes"], block_size=state["block_size"])
-
-    def _other_data(self) -> TrainwrightError:
-        summary = "the training data has changed since the checkpoint was saved"
-        fix = "put the old data back to resume, or start a new run with another --out"
-        if any(IN_CELLS in examples.corpus.layouts for examples in self._splits.finetuning):
-            summary += ", or an earlier release saved it, which took the cells' messages for text"
-            fix += "; to go on with them as text, save them as JSONL and give this run as --out"
-        return TrainwrightError(summary, cause="checkpoint-mismatch", fix=fix)
 
     def _training_samples(self, first_step: int) -> Iterator[Ids]:
         mix, size = self._splits.train, self._splits.samples_per_step

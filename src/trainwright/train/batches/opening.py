@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
 
 from trainwright.data.formats.megatron import MegatronDataset
+from trainwright.findings.text import format_bytes
 from trainwright.sources.records import Record
+from trainwright.storage.errors import invalid
 from trainwright.tokens.encode import Encoder, require_encoder
 from trainwright.tokens.layouts import is_for_pretraining
 from trainwright.train.batches.corpus import Corpus
 from trainwright.train.batches.finetuning import Examples
 from trainwright.train.batches.reader import Part, Reader, source_name
 from trainwright.train.batches.rows import Rows
-from trainwright.train.batches.shards import ShardRows, Shards, stored_length
+from trainwright.train.batches.shards import ShardRows, Shards, joined_tokens, pad_of, stored_length
 from trainwright.train.batches.sources import source_records
 from trainwright.train.batches.windows import Windows
 from trainwright.train.config.schema import Config, Data, Source
@@ -21,10 +24,11 @@ Stored = Corpus | MegatronDataset | Shards
 
 _WINDOW = 1024  # For documents, which have no length of their own.
 _LONGEST_EXAMPLE, _STEP = 4096, 64
+_MOST_BYTES_TO_JOIN = 16 << 30
 
 
 def open_parts(
-    train: list[Source], held_out: list[Source], config: Config, encoder: Encoder | None
+    train: Sequence[Source], held_out: Sequence[Source], config: Config, encoder: Encoder | None
 ) -> tuple[list[Part], int]:
     """A part for each source, in order, and the sequence length."""
     sources, data = [*train, *held_out], config.data
@@ -34,11 +38,26 @@ def open_parts(
     readers = [
         Examples(store, seq_len, data.overlong == "keep_tail")
         if is_finetuning and isinstance(store, Corpus)
-        else _pretraining_reader(source, store, seq_len, data, encoder)
+        else _pretraining_reader(source, store, seq_len, config, encoder)
         for source, store in zip(sources, stores, strict=True)
     ]
     pairs = zip(sources, readers, strict=True)
-    return [Part(source, reader, reader.usable) for source, reader in pairs], seq_len
+    parts = [Part(source, reader, reader.usable) for source, reader in pairs]
+    for part in parts:
+        _require_applied(part)
+    return parts, seq_len
+
+
+def _require_applied(part: Part) -> None:
+    """A key that chooses or changes the data must not be passed over."""
+    source, name = part.source, source_name(part.source)
+    if source.part != Source.part and (source.format == "mds" or isinstance(part.reader, Examples)):
+        fix = "hold samples out with data.holdout, or take some with `choose`"
+        raise invalid(f"`part` is for documents to pretrain on, which {name} does not hold", fix)
+    is_prepared = source.format in ("mds", "megatron") and not isinstance(part.reader, Examples)
+    if source.preprocess is not None and is_prepared:
+        fix = "leave it out, and prepare the data again as it should be"
+        raise invalid(f"`preprocess` cannot change the prepared rows of {name}", fix)
 
 
 def _is_finetuning(source: Source) -> bool:
@@ -68,12 +87,52 @@ def _natural_length(store: Stored, data: Data, is_finetuning: bool) -> int:
 
 
 def _pretraining_reader(
-    source: Source, store: Stored, seq_len: int, data: Data, encoder: Encoder | None
+    source: Source, store: Stored, seq_len: int, config: Config, encoder: Encoder | None
 ) -> Reader:
-    name = source_name(source)
     if isinstance(store, Shards):
-        return ShardRows(store, seq_len, data, encoder)
+        return _whole_rows(source, store, seq_len, config, encoder)
     dataset = store.dataset if isinstance(store, Corpus) else store
+    windows = _windows(source, dataset, seq_len, config.data, encoder)
+    if isinstance(store, Corpus):
+        windows.left_out = [*store.rows.left_out, *windows.left_out]
+    return windows
+
+
+def _whole_rows(
+    source: Source, shards: Shards, seq_len: int, config: Config, encoder: Encoder | None
+) -> Reader:
+    """Unless the config cuts them, long rows go on in further samples."""
+    data = config.data
+    if data.overlong != "auto" or not len(shards):
+        return ShardRows(shards, seq_len, data, encoder)
+    if not shards.holds_text and (length := shards.even_length(data)) is not None:
+        pieces = -(-(length - 1) // seq_len) if length > seq_len else 0
+        return ShardRows(shards, seq_len, data, encoder, pieces)
+    if shards.size > _MOST_BYTES_TO_JOIN:
+        raise invalid(
+            f"the rows of {shards.name} differ in length, and its {format_bytes(shards.size)} are "
+            "too much to join into windows before the run",
+            "make rows of one length with `trainwright prepare --concat-tokens`, or let each row "
+            "be cut to data.seq_len with data.overlong=cut",
+        )
+    if shards.holds_text:
+        rows = Rows(source, config, as_text=True)
+        dataset = Corpus(rows, require_encoder(encoder, shards.name)).dataset
+    else:
+        dataset = joined_tokens(shards, data)
+    if dataset.lengths(0, len(dataset)).max(initial=0) <= seq_len:
+        return ShardRows(shards, seq_len, data, encoder)
+    windows = _windows(source, dataset, seq_len, data, encoder)
+    read = "text" if shards.holds_text else "tokens"
+    windows.left_out = [*shards.unread_columns(read), *windows.left_out]
+    windows.identity, windows.is_corrected = f"{len(shards)} samples", True
+    return windows
+
+
+def _windows(
+    source: Source, dataset: MegatronDataset, seq_len: int, data: Data, encoder: Encoder | None
+) -> Windows:
+    name = source_name(source)
     start, stop = (round(share * len(dataset)) for share in source.part)
     return Windows(
         dataset,
@@ -82,4 +141,5 @@ def _pretraining_reader(
         seq_len=seq_len,
         shuffle=data.shuffle,
         masked_after=require_encoder(encoder, name).eos if data.mask_eos_loss else (),
+        pad=pad_of(data, encoder),
     )

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
+import xxhash
 
 from trainwright.findings.text import mask_secrets
 from trainwright.sources.left_out import LeftOut
+from trainwright.sources.parts import without_query
+from trainwright.storage.location import Location
 from trainwright.tokens.example import Example, Ids
 from trainwright.train.config.schema import Source
 
@@ -18,13 +23,15 @@ Selection = range | Ids
 """Some of a reader's samples, in ascending order. A range takes no memory, however large."""
 
 _MEASURED = 64
+_BLOCK, _MOST_BLOCKS = 1 << 18, 1 << 10
 
 
 class Reader(ABC):
     layout: str
     """What the samples are stored as, in a few words."""
     identity: str
-    """Changes when the stored data does."""
+    hashes: Mapping[str, str] = MappingProxyType({})
+    """One of these, or `identity`, changes when the stored data does."""
     usable: Selection
     left_out: Sequence[LeftOut] = ()
     """What the source holds and no sample does."""
@@ -58,10 +65,6 @@ class Reader(ABC):
         tokens, trained = np.mean([(len(each), each.loss_tokens) for each in examples], axis=0)
         return float(tokens), float(trained)
 
-    def notes(self) -> list[str]:
-        """What the user may not expect."""
-        return []
-
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -94,4 +97,18 @@ class Part:
 
 def source_name(source: Source) -> str:
     """It is printed and logged, and a URL may hold a password."""
-    return mask_secrets("/".join(filter(None, (source.remote or source.path, source.split))))
+    place = without_query(source.remote or source.path or "")
+    return mask_secrets("/".join(filter(None, (place, source.split))))
+
+
+def content_hash(paths: Sequence[Location]) -> str:
+    """Of these files joined. Every rank waits for it, so of large ones it takes blocks all over."""
+    sizes = list(map(os.path.getsize, paths))
+    stride, state, start = max(_BLOCK, sum(sizes) // _MOST_BLOCKS), xxhash.xxh3_128(), 0
+    for path, size in zip(paths, sizes, strict=True):
+        if offsets := range(0 if stride == _BLOCK else -start % stride, size, stride):
+            with open(path, "rb") as file:
+                for offset in offsets:
+                    state.update(os.pread(file.fileno(), _BLOCK, offset))
+        start += size
+    return state.hexdigest()

@@ -1,148 +1,199 @@
-"""Tell what kind of data a source names, and read its records."""
+"""Take a config's sources through the resolver: what is trained on, evaluated and left out."""
 
 from __future__ import annotations
 
-import glob
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from trainwright.data.formats.index import INDEX
-from trainwright.data.formats.megatron import megatron_prefix
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import missing_file
-from trainwright.findings.text import format_list
-from trainwright.sources.files import format_of
-from trainwright.sources.left_out import LeftOut
-from trainwright.sources.records import Reading, Record, find_files, read_records
-from trainwright.storage.errors import MissingDataError
-from trainwright.storage.files import scratch_folder
-from trainwright.storage.hashing import fingerprint
-from trainwright.storage.remote import Remote
+from trainwright.sources.documents import Documents, Files, of_other_split
+from trainwright.sources.files import stem_of
+from trainwright.sources.left_out import Account, LeftOut
+from trainwright.sources.parts import File, Part, records_of
+from trainwright.sources.records.model import Reading, Record
+from trainwright.sources.resolve import (
+    default_split,
+    kind_of,
+    load_documents,
+    no_split,
+    open_documents,
+)
+from trainwright.sources.splits import ALL, EVAL, TEST, TRAIN, VALIDATION, canonical, marked_split
+from trainwright.sources.stored import stored_splits
+from trainwright.storage.errors import invalid
+from trainwright.storage.location import expanded, is_url
 from trainwright.tokens.layouts import KNOWN_COLUMNS
-from trainwright.train.batches.hub import dataset_records
+from trainwright.train.batches.reader import source_name
 from trainwright.train.batches.shards import Shards
-from trainwright.train.config.schema import Source
+from trainwright.train.config.schema import Data, Source
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SUFFIXES = ("jsonl", "json", "csv", "parquet")
-_VALIDATION_SPLITS = ("val", "validation", "valid", "dev", "eval")
+_EVALUATED = (VALIDATION, EVAL)
 
 
-def resolve(source: Source) -> Source:
-    """With its format known, and `train` as the split of a folder that has one."""
-    if source.path is not None:
-        source = replace(source, path=os.path.expanduser(source.path))
-    if _is_url(source) and source.format in ("auto", "mds") and not format_of(source.path or ""):
-        source = replace(source, path=None, remote=source.path)
-    if source.format == "auto":
-        source = replace(source, format=_format(source))
-    if source.split is None and not _has_index(source, "") and _has_split(source, "train"):
-        source = replace(source, split="train")
-    return source
+@dataclass(frozen=True, kw_only=True)
+class Resolved(Source):
+    """Its format and split are known and, unless it is prepared, the parts with its records."""
+
+    documents: Documents | None = None
+    parts: Sequence[Part] = ()
+    cache_limit: str | int | None = None
 
 
-def validation_beside(source: Source) -> Source | None:
-    """The validation split in the folder whose `train` split this source is."""
-    splits = (split for split in _VALIDATION_SPLITS if _has_split(source, split))
-    split = next(splits, None) if source.split == "train" else None
-    return None if split is None else replace(source, split=split, repeat=None, choose=None)
+@dataclass
+class Sources:
+    data: Data
+    train: list[Resolved] = field(default_factory=list)
+    eval: list[Resolved] = field(default_factory=list)
+    left_out: Account = field(default_factory=Account)
 
+    def __post_init__(self) -> None:
+        data = self.data
+        self._opened: dict[str, Documents] = {}
+        self._prepared: dict[str, Mapping[str, str]] = {}
+        given = (*data.train, *data.eval)
+        self._named = {canonical(source.split) for source in given if source.split} - {ALL}
+        if is_automatic := not data.eval and data.holdout == "auto":
+            self._named.update(_EVALUATED)
+        self.eval = [self._resolve(source, is_evaluated=True) for source in data.eval]
+        self.train = [self._without_evaluated(self._resolve(source)) for source in data.train]
+        if is_automatic:
+            self.eval = list(filter(None, map(self._validation_beside, data.train, self.train)))
+        self._account()
 
-def source_records(source: Source) -> Iterator[Record | LeftOut]:
-    reading = Reading(columns=_wanted_columns(source))
-    if source.format == "mds":
-        yield from Shards(source).records()
-    elif _is_url(source):
-        url, copy = _download(source.path or "", source.split or "train")
-        for item in read_records(copy, reading):
-            yield item._replace(file=url) if isinstance(item, Record) else item
-    elif source.format == "datasets":
-        yield from dataset_records(source)
-    else:
-        for file in _split_files(source, source.split) if source.split else _files(source):
-            if not os.path.isfile(file):
+    def _resolve(self, source: Source, *, is_evaluated: bool = False) -> Resolved:
+        found = Resolved(**vars(source), cache_limit=self.data.cache_limit)
+        path = expanded(source.path or "")
+        kind = source.format
+        if kind == "auto":
+            kind = "mds" if source.remote else kind_of(path, source.split)
+            kind = "datasets" if source.options and kind == "files" and not is_url(path) else kind
+        found = replace(found, path=source.path and path, format=kind)
+        if source.remote and kind != "mds":
+            fix = "name the URL as `path`, and leave `remote` out"
+            raise invalid(f"`remote` is for MDS shards, and {path} is read as {kind}", fix)
+        if kind in ("mds", "megatron"):
+            return self._prepared_split(found, is_evaluated)
+        documents = self._documents(found)
+        return self._parts(found, documents, self._split(found, documents, is_evaluated))
+
+    def _prepared_split(self, source: Resolved, is_evaluated: bool) -> Resolved:
+        if source.remote:
+            return source
+        path, split = source.path or "", source.split
+        splits = {} if split and is_url(path) else stored_splits(path)
+        self._prepared[path] = splits
+        if split is None and "" not in splits:
+            wanted = (*_EVALUATED, TEST, TRAIN) if is_evaluated else (TRAIN,)
+            split = _first_named(list(splits), wanted)
+        return _in_folder(source, split, splits)
+
+    def _documents(self, source: Resolved) -> Documents:
+        path = source.path or ""
+        key = repr((path, source.format, source.options, is_url(path) and source.split))
+        if key not in self._opened:
+            self._opened[key] = (
+                load_documents(path, source.options)
+                if source.format == "datasets"
+                else open_documents([path], asked=[source.split or TRAIN])[0]
+            )
+        return self._opened[key]
+
+    def _split(self, source: Resolved, documents: Documents, is_evaluated: bool) -> str:
+        if not isinstance(documents, Files):
+            unnamed = (*_EVALUATED, TEST) if is_evaluated else ()
+            first = next(filter(documents.has, unnamed), None)
+            return source.split or first or default_split([documents])
+        if source.split:  # llm-foundry names a split even for one file.
+            is_one_file = len(documents.files) == 1 and not os.path.isdir(source.path or "")
+            split = canonical(source.split)
+            return ALL if is_one_file and not documents.has(split) else split
+        if not is_evaluated:
+            return default_split([documents])
+        is_shared = any(expanded(each.path or "") == source.path for each in self.data.train)
+        if is_shared or TRAIN in map(marked_split, documents.files):
+            return next(filter(documents.has, (*_EVALUATED, TEST)), ALL)
+        return ALL
+
+    def _parts(self, source: Resolved, documents: Documents, split: str) -> Resolved:
+        parts = documents.parts(split, self._named)
+        if source.split and is_url(source.path or ""):  # As in llm-foundry, `SPLIT.jsonl` if any.
+            parts = [p for p in parts if stem_of(os.path.basename(p.name)) == source.split] or parts
+        if not parts:
+            fix = "choose one of those as `split`, or `split: all` for every file"
+            raise no_split(source_name(replace(source, split=None)), split, [documents], fix)
+        for part in parts:
+            if isinstance(part, File) and not os.path.isfile(part.name):
                 raise TrainwrightError(
-                    f"{file} is a pipe or a device, and training reads its data several times",
+                    f"{part.name} is a pipe or a device, and training reads its data several times",
                     cause="input-invalid",
                     fix="save the data to a file, and name that",
                 )
-            yield from read_records(file, reading)
+        return replace(source, documents=documents, parts=parts)
+
+    def _without_evaluated(self, source: Resolved) -> Resolved:
+        """A file that is given for evaluation may lie in the folder that is trained on."""
+        held = {p.place for each in self.eval for p in each.parts if isinstance(p, File)}
+        kept = [part for part in source.parts if part.place not in held]
+        return replace(source, parts=kept or source.parts)
+
+    def _validation_beside(self, given: Source, source: Resolved) -> Resolved | None:
+        source = replace(source, repeat=None, choose=None)
+        if given.remote or canonical(given.split or TRAIN) != TRAIN:
+            return None
+        if source.documents is None:
+            splits = self._prepared[path := expanded(given.path or "")]
+            split = (
+                None if "" in splits and not given.split else _first_named([*splits], _EVALUATED)
+            )
+            return (
+                _in_folder(replace(source, path=path, remote=None), split, splits)
+                if split
+                else None
+            )
+        if not isinstance(files := source.documents, Files) or not files.has(TRAIN):
+            return None
+        split = next(filter(files.has, _EVALUATED), None)
+        return self._parts(replace(source, split=None), files, split) if split else None
+
+    def _account(self) -> None:
+        sources = [*self.train, *self.eval]
+        used = {part.place for source in sources for part in source.parts}
+        for documents in self._opened.values():
+            for entry in documents.left_out(used):
+                self.left_out.add(entry)
+        places = (
+            os.path.join(each.remote or each.path or "", each.split or "") for each in sources
+        )
+        used = set(map(os.path.realpath, places))
+        for splits in self._prepared.values():
+            for split, place in splits.items():
+                if split and os.path.realpath(place) not in used:
+                    self.left_out.add(of_other_split("prepared datasets", split, place))
 
 
-@cache
-def _download(url: str, split: str) -> tuple[str, Path]:
-    """The file at `url`, or the split's in the folder there. Each process fetches it once."""
-    place = Remote(url, retries=2, timeout=60)
-    in_folder = [place / f"{split}.{suffix}" for suffix in _SUFFIXES]
-    for remote in [place] if format_of(url) else in_folder:
-        file = scratch_folder("downloads", fingerprint(remote.url)) / os.path.basename(remote.url)
-        with suppress(MissingDataError):
-            remote.download(file)
-            return str(remote), file
-    raise TrainwrightError(
-        f"{place} is no data file, nor a folder with {split}.{format_list(_SUFFIXES, 'or')}",
-        cause="file-not-found",
-        fix="check the address",
-    )
+def _first_named(names: Sequence[str], wanted: Sequence[str]) -> str | None:
+    return next((name for split in wanted for name in names if canonical(name) == split), None)
 
 
-def _format(source: Source) -> Literal["mds", "megatron", "files", "datasets"]:
-    path = source.path or ""
-    if source.remote or _has_index(source, source.split or "") or _has_index(source, "train"):
-        return "mds"
-    if os.path.isdir(path) and any(Path(path).glob("*/shard.*.mds*")):
-        return "mds"  # Its reader says which splits there are, or that the index is missing.
-    if megatron_prefix(path):
-        return "megatron"
-    if os.path.exists(path) or _is_url(source) or glob.has_magic(path):
-        return "datasets" if source.options else "files"
-    is_hub_id = _HUB_ID.fullmatch(path) and not os.path.isdir(os.path.dirname(path))
-    if source.options or (is_hub_id and not format_of(path)):
-        return "datasets"
-    raise missing_file(path, "the data")
+def _in_folder(source: Resolved, split: str | None, splits: Mapping[str, str]) -> Resolved:
+    if source.format == "megatron":
+        if split and "" in splits:
+            fix = "leave it out; `part: [0, 0.99]` takes a range of its documents"
+            raise invalid(f"the Megatron pair {source.path} has no split {split}", fix)
+        folder = os.path.join(source.path or "", split) if split else source.path
+        return replace(source, path=splits.get(split or "", folder), split=None)
+    if is_url(source.path or ""):
+        source = replace(source, path=None, remote=source.path)
+    return replace(source, split=split)
 
 
-def _is_url(source: Source) -> bool:
-    return "://" in (source.path or "")
-
-
-def _has_index(source: Source, split: str) -> bool:
-    return source.path is not None and os.path.isfile(os.path.join(source.path, split, INDEX))
-
-
-def _has_split(source: Source, split: str) -> bool:
+def source_records(source: Source) -> Iterator[Record | LeftOut]:
+    if not isinstance(source, Resolved):
+        (source,) = Sources(Data(train=(source,), holdout=0)).train
     if source.format == "mds":
-        return _has_index(source, split)
-    is_folder = source.format == "files" and os.path.isdir(source.path or "")
-    return is_folder and any(_is_in_split(source, file, split) for file in _files(source))
-
-
-def _files(source: Source) -> list[str]:
-    return find_files(source.path or "")
-
-
-def _split_files(source: Source, split: str) -> list[str]:
-    if not os.path.isdir(source.path or ""):
-        return _files(source)
-    if files := [file for file in _files(source) if _is_in_split(source, file, split)]:
-        return files
-    raise TrainwrightError(
-        f"the folder {source.path} has no file or folder for the split {split}",
-        cause="file-not-found",
-        fix=f"name the file {split}.jsonl (or .json, .csv, .parquet), or choose another split",
-    )
-
-
-def _is_in_split(source: Source, file: str, split: str) -> bool:
-    """`train.jsonl`, `chat_train.csv` and the hub's `data/train-00000-of-00002.parquet` are."""
-    pattern = rf"(^|[/._-]){re.escape(split)}[/._\d-]"
-    return re.search(pattern, os.path.relpath(file, source.path)) is not None
+        return Shards(source, source.cache_limit).records()
+    return records_of(source.parts, Reading(columns=_wanted_columns(source)))
 
 
 def _wanted_columns(source: Source) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from trainwright.data.sampling.order import apportion
@@ -10,11 +11,12 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.text import counted
 from trainwright.tokens.encode import Encoder
 from trainwright.train.batches.finetuning import Examples
+from trainwright.train.batches.identity import Identity
 from trainwright.train.batches.mix import Mix, evaluation_mix, training_mix
 from trainwright.train.batches.opening import open_parts
 from trainwright.train.batches.reader import Part, source_name
-from trainwright.train.batches.sources import resolve, validation_beside
-from trainwright.train.config.schema import Boundary, Config, Data, Source
+from trainwright.train.batches.sources import Sources
+from trainwright.train.config.schema import Boundary, Config, Data
 from trainwright.train.schedule import Pace
 
 if TYPE_CHECKING:
@@ -27,18 +29,21 @@ class Splits:
     def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._config, data = config, config.data
         self.encoder = None if tokenizer is None else Encoder(tokenizer, data)
-        sources = [resolve(source) for source in data.train]
-        parts, self.seq_len = open_parts(
-            sources, _eval_sources(data, sources), config, self.encoder
-        )
-        train, held_out = parts[: len(sources)], parts[len(sources) :]
+        self.sources = sources = Sources(data)
+        self.opened, self.seq_len = open_parts(sources.train, sources.eval, config, self.encoder)
+        train, held_out = self.opened[: len(sources.train)], self.opened[len(sources.train) :]
         for part in train:
             _require_samples(part, self.seq_len)
         if not held_out:
             train, held_out = _hold_out(train, data)
         self.train = training_mix(train, data)
+        self.held_out = held_out
         self.evaluation = _by_label(held_out, config.evaluation.samples)
         self.boundary = None if self.finetuning else _boundary(data, self.encoder)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.of(self.train.parts, self.sources)
 
     @property
     def finetuning(self) -> list[Examples]:
@@ -86,12 +91,6 @@ class Splits:
         if not self._config.data.drop_last:
             samples = min(samples, self.train.size / self.steps_per_epoch)
         return Pace(self.steps_per_epoch, samples, samples * self.train.mean_tokens()[0])
-
-
-def _eval_sources(data: Data, train: list[Source]) -> list[Source]:
-    if data.eval or data.holdout != "auto":
-        return [resolve(source) for source in data.eval]
-    return list(filter(None, map(validation_beside, train)))
 
 
 def _boundary(data: Data, encoder: Encoder | None) -> Boundary | None:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainwright.data.formats.megatron import MegatronDataset
-from trainwright.tokens.example import Example, Ids, Tokens
-from trainwright.train.batches.reader import Reader
+from trainwright.sources.left_out import LeftOut
+from trainwright.tokens.example import IGNORE, Example, Ids, Tokens
+from trainwright.train.batches.reader import Reader, content_hash
 
 # Documents change places within groups of this many. The groups' bounds stay where they are, so no
 # index of documents or windows is ever built. The windows are then shuffled over the whole set.
@@ -19,7 +20,8 @@ class Windows(Reader):
     """Each has `seq_len + 1` tokens, and starts on the last token of the one before it.
 
     With `shuffle` the documents are joined in a random order, which is the same on every run so
-    that a window keeps its number. After the tokens `masked_after`, nothing is predicted.
+    that a window keeps its number. After the tokens `masked_after`, nothing is predicted,
+    and `pad` never is.
     """
 
     def __init__(
@@ -31,15 +33,23 @@ class Windows(Reader):
         seq_len: int,
         shuffle: bool = False,
         masked_after: Sequence[int] = (),
+        pad: int | None = None,
     ) -> None:
-        self._dataset, self._documents, self._name = dataset, documents, name
+        self._dataset, self.documents, self._name = dataset, documents, name
         self._seq_len, self._shuffle, self._masked_after = seq_len, shuffle, masked_after
         bounds = [*documents[::_GROUP], documents.stop]
         self._bounds = np.array([self._start_of(document) for document in bounds])
         self.num_documents, tokens = len(documents), int(self._bounds[-1] - self._bounds[0])
-        self.layout, self.identity = "documents", f"{len(documents)} documents, {tokens} tokens"
+        self.stored_documents = len(dataset)
+        self.layout, self._pad = "documents", pad
+        self.identity = f"{len(documents)} documents, {tokens} tokens"
+        content = content_hash([f"{dataset.prefix}.idx", f"{dataset.prefix}.bin"])
+        self.hashes = {"content": content}
+        self.is_corrected = pad is not None
         # What follows the last full window is left out, unless there is no full one.
         self.usable = range(max((tokens - 1) // seq_len, int(tokens > 1)))
+        rest = max(0, tokens - 1 - len(self.usable) * seq_len)
+        self.left_out = [LeftOut("tokens", rest, "they do not fill a last window", name)]
 
     def read(self, ids: Ids) -> list[Example]:
         return [self._window(index) for index in ids.tolist()]
@@ -59,14 +69,15 @@ class Windows(Reader):
             parts += self._span(group, position, end)
             position = end
         tokens = np.concatenate(parts, dtype=np.int64)
-        example = Example(f"{self._name} window {index}", tokens[:-1], tokens[1:])
+        targets = np.where(tokens[1:] == self._pad, IGNORE, tokens[1:])
+        example = Example(f"{self._name} window {index}", tokens[:-1], targets)
         return example.masked_after(self._masked_after) if self._masked_after else example
 
     def _span(self, group: int, start: int, stop: int) -> list[Tokens]:
         """The tokens that lie from `start` to `stop` once the group's documents have moved."""
         if not self._shuffle:
             return [self._dataset.tokens(start, stop - start)]
-        documents = self._documents[group * _GROUP :][:_GROUP]
+        documents = self.documents[group * _GROUP :][:_GROUP]
         lengths = self._dataset.lengths(documents.start, documents.stop).astype(np.int64)
         # Unlike a Generator's, RandomState's numbers are the same in every version of numpy.
         order = np.random.RandomState(group).permutation(len(lengths))

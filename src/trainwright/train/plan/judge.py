@@ -119,14 +119,4 @@ def _idle_ranks(plan: Plan) -> Iterator[Finding]:
 
 
 def _data(plan: Plan) -> Iterator[Finding]:
-    if (data := plan.data) is None:
-        return
-    yield from (notice(summary, fix) for summary, fix in data.warnings)
-    yield from (notice(note, severity="note") for note in data.notes)
-    harmed = data.truncated + data.fully_masked
-    if harmed > (data.samples + data.fully_masked) / 10:
-        yield notice(
-            f"{data.truncated:,} examples are cut short, and {data.fully_masked:,} are left out "
-            "with no token to train on",
-            f"raise the sequence length above {plan.figures.seq_len}, if the model allows it",
-        )
+    yield from (notice(note, severity="note") for note in (plan.data.notes if plan.data else ()))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.findings import Finding, Fix, Report
+from trainwright.sources.left_out import LeftOut, as_json
 from trainwright.train.config import Config
 from trainwright.train.config.keys import KeyReport
 from trainwright.train.config.read import Format
@@ -114,7 +115,7 @@ class DataFigures:
     truncated: int
     fully_masked: int
     example: tuple[tuple[str, bool], ...]  # Spans of text, each trained or not.
-    warnings: tuple[tuple[str, str], ...]
+    left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
 
 
@@ -136,12 +137,17 @@ class Plan:
     is_offline: bool = False
 
     @property
+    def left_out(self) -> list[dict[str, Any]]:
+        return as_json(self.data.left_out if self.data else ())
+
+    @property
     def report(self) -> Report:
         memory = {"estimated": self.memory and self.memory.total, "available": self.machine.memory}
         extra: dict[str, Any] = {
             "plan": asdict(self.figures),
             "keys": asdict(self.keys),
             "data": self.data and {name: getattr(self.data, name) for name in _DATA_IN_REPORT},
+            "left_out": self.left_out,
             "memory": memory | (asdict(self.memory) if self.memory else {}),
         }
         return Report.of(self.findings, **extra)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from trainwright.train.batches import Description
+    from trainwright.train.batches.identity import Identity
 
 # The one form of MPT that transformers' class computes. It takes the others without a word.
 _STOCK_MPT = {"no_bias": True, "expansion_ratio": 4, "logit_scale": None}
@@ -62,6 +63,10 @@ class Survey:
     @property
     def pace(self) -> Pace | None:
         return self._description.pace if self._description else None
+
+    @property
+    def identity(self) -> Identity | None:
+        return self._description.identity if self._description else None
 
     @property
     def data(self) -> DataFigures | None:

@@ -34,7 +34,10 @@ def summary(plan: Plan, width: int) -> str:
         "out": _out,
     }
     rows = {name: say(plan, config) for name, say in parts.items() if name not in plan.unsound}
-    return "\n".join(_row(name, text, width) for name, text in rows.items() if text)
+    lines = [_row(name, text, width) for name, text in rows.items() if text]
+    for number, entry in enumerate(plan.data.left_out if plan.data else ()):
+        lines.append(_row("" if number else "left out", str(entry), width))
+    return "\n".join(lines)
 
 
 def details(plan: Plan, width: int) -> str:

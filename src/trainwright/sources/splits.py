@@ -1,0 +1,59 @@
+"""Which split a file belongs to, by its path below the folder that the user named.
+
+A folder's name, or a word in a record file's name, marks a split, in any case. A page of prose is
+a split only by its whole name. Every other file is training data.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from trainwright.sources.files import format_of, stem_of
+
+TRAIN, VALIDATION, EVAL, TEST = "train", "validation", "eval", "test"
+#: Asks for every file, whatever it is marked as.
+ALL = "all"
+
+_WORDS = {
+    TRAIN: ("train", "training"),
+    VALIDATION: ("validation", "valid", "val", "dev"),
+    EVAL: ("eval", "evaluation"),
+    TEST: ("test", "testing"),
+}
+SPLITS = tuple(_WORDS)
+_SPLIT_OF_WORD = {word: split for split, words in _WORDS.items() for word in words}
+_ANY = "|".join(_SPLIT_OF_WORD)
+_WORD = re.compile(rf"({_ANY})(?:set|data)?", re.I)
+_FOLDER = re.compile(rf"(?:split=)?({_ANY})(?:[ _-]?(?:set|data|dataset|split))?[ _-]?\d*", re.I)
+_PAGE = re.compile(rf"({_ANY})(?:-\d+-of-\d+)?", re.I)
+_BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
+
+
+def canonical(split: str) -> str:
+    """`val`, `Valid` and `dev` all mean `validation`."""
+    return _SPLIT_OF_WORD.get(split.lower(), split)
+
+
+def marked_split(path: str) -> str | None:
+    """Where names disagree, a whole name outweighs a word, and then what is held out stays so."""
+    *folders, file = path.split("/")
+    is_prose = format_of(file) in ("text", None)
+    # An archive is a folder to its members, and holds records by its own name.
+    stems = [stem_of(name) for name in folders if format_of(name)]
+    stems += [] if is_prose else [stem_of(file)]
+    whole = [*map(_FOLDER.fullmatch, folders + stems), _PAGE.fullmatch(stem_of(file))]
+    if named := [canonical(match[1]) for match in whole if match]:
+        return next((split for split in named if split != TRAIN), TRAIN)
+    words = map(_WORD.fullmatch, _BETWEEN_WORDS.split(" ".join(stems)))
+    return min((canonical(match[1]) for match in words if match), key=SPLITS.index, default=None)
+
+
+def split_of(path: str, asked: Collection[str] = ()) -> str:
+    """A split with a name of the user's own, such as `holdout`, exists once it is `asked` for."""
+    if ALL in asked:
+        return ALL
+    for name in sorted(set(asked).difference(SPLITS), key=len, reverse=True):
+        if re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W\d_])", path, re.I):
+            return name
+    return marked_split(path) or TRAIN
