@@ -3,6 +3,7 @@ import pytest
 from trainwright.cli import run
 from trainwright.cli.flags import Parser
 from trainwright.cli.launch_flags import job_from
+from trainwright.cli.main import main
 from trainwright.findings import TrainwrightError
 from trainwright.launch.slurm import first_host
 
@@ -86,7 +87,10 @@ def test_standalone_ignores_the_environment_and_the_rendezvous(job):
 
 @pytest.mark.parametrize(
     "flag",
-    ["--nnodes=1:4", "--rdzv-endpoint=head:1", "--numa-binding=node", "--virtual-local-rank"],
+    [
+        *("--nnodes=1:4", "--rdzv-endpoint=head:1", "--numa-binding=node", "--virtual-local-rank"),
+        "--signals-to-handle=SIGTERM,SIGUSR1",
+    ],
 )
 def test_what_only_torchrun_can_do_runs_on_torchrun(job, flag):
     delegated = job(f"{flag} -n 2")
@@ -106,3 +110,40 @@ def test_restarts_across_nodes_run_on_torchrun_at_slurms_place(job):
 )
 def test_first_host(hosts, first):
     assert first_host(hosts) == first
+
+
+@pytest.mark.parametrize("flag", ["--nnodes 2", "--node-rank 1", "--world-size 4", "--base-rank 2"])
+def test_standalone_refuses_a_flag_for_more_nodes(job, flag):
+    with pytest.raises(TrainwrightError, match=f"{flag} does not fit --standalone"):
+        job(f"--standalone -n 2 {flag}")
+    assert place(job("--standalone -n2 --nnodes 1:1 --node-rank 0", PET_NNODES="2"))[1] == 2
+
+
+@pytest.mark.parametrize("flag", ["--max-restarts=3", "--master-port=29400", "--tee=3", "-r3"])
+def test_a_flag_that_a_watched_command_would_not_get_is_refused(flag, tmp_path, capsys):
+    assert main(["run", flag, "--stall-warn=9", "--", "touch", str(tmp_path / "ran")]) == 2
+    assert f"{flag.partition('=')[0]} cannot apply to touch" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_kubeflows_variables_are_left_to_a_watched_command(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "2")
+    flags = ["--run-dir", str(tmp_path), "--no-check", "--no-remedies"]
+    assert main(["run", *flags, "--", "printenv", "PET_NPROC_PER_NODE"]) == 0
+    assert capfd.readouterr().out == "2\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"run --{flag} URL -m json" for flag in ("run-dir", "log-dir", "stdout", "stderr")),
+        *("run --python URL -m json", "run --nnodes 1:2 --log-dir URL -m json", "run URL"),
+        *("check --out URL", "check --probe --run-dir URL", "demo --out URL"),
+        *("explain URL", "stacks URL"),
+    ],
+)
+def test_no_url_becomes_a_path(line, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(line.replace("URL", "s3://me:hunter2@bucket/run").split()) == 1
+    assert "s3://me:***@bucket/run is a URL" in " ".join(capsys.readouterr().err.split())
+    assert not list(tmp_path.iterdir())

@@ -68,6 +68,16 @@ def test_a_file_that_cannot_be_read_is_named_beside_the_verdict(tmp_path, capsys
     assert report["findings"][0]["summary"].endswith("rank1.log is not text")
 
 
+def test_logs_that_break_off_are_not_called_healthy(tmp_path, capsys):
+    steps = "".join(f"step {step} loss 3.2\n" for step in range(9000))
+    stored = gzip.compress(f"{steps}MemoryError\n".encode())
+    for rank in range(5):
+        (tmp_path / f"rank{rank}.log.gz").write_bytes(stored[: len(stored) // 2])
+    (finding,) = report_on(capsys, tmp_path)["findings"]
+    assert (finding["cause"], finding["severity"]) == ("not-checked", "warning")
+    assert finding["summary"].endswith("rank2.log.gz is damaged or missing and 2 more")
+
+
 def test_a_tokenizers_files_are_no_logs(tmp_path, capsys):
     (tmp_path / "job.log").write_text("step 1 loss 3.2\n")
     (tmp_path / "vocab.txt").write_text("Segmentation fault\n")

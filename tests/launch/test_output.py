@@ -3,7 +3,7 @@
 import subprocess
 
 from tests.launch.running import pid_in, run, script, verdict_of
-from tests.support import TRAINWRIGHT, container, read_report, trainwright
+from tests.support import TRAINWRIGHT, assert_clear_error, container, read_report, trainwright
 from trainwright.launch.output import Log
 
 
@@ -78,6 +78,25 @@ def test_torchruns_log_flags(tmp_path):
 def test_composers_log_flags(tmp_path):
     result = run(tmp_path, "-n", "2", "--stdout", "out_{rank}.txt", script(tmp_path, "print(RANK)"))
     assert (result.stdout, (tmp_path / "out_1.txt").read_text()) == ("0\n", "1\n")
+
+
+def test_ranks_and_restarts_add_to_one_file_of_output(tmp_path):
+    (tmp_path / "out.txt").write_text("an earlier run\n")
+    body = """
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print(attempt + str(RANK))
+        ready(f"printed{attempt}{RANK}")
+        after(f"printed{attempt}1"), after(f"printed{attempt}2")
+        if (attempt, RANK) == ("0", 0):
+            os.kill(os.getpid(), 9)
+        """
+    run(tmp_path, "-n", 3, "--max-restarts", 1, "--stdout", "out.txt", script(tmp_path, body))
+    assert sorted((tmp_path / "out.txt").read_text().split()) == ["01", "02", "11", "12"]
+
+
+def test_a_file_of_output_that_cannot_be_opened_is_an_error(tmp_path):
+    result = run(tmp_path, "-n", 2, "--stderr", "job.py/err", script(tmp_path, "after('never')"))
+    assert_clear_error(result, "cannot write job.py")
 
 
 def test_an_earlier_failure_does_not_end_a_rerun(tmp_path):

@@ -13,10 +13,9 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from pathlib import Path
 
 from trainwright.check import PlannedJob, check, summary
-from trainwright.cli.flags import Parser, positive_int, usage_error, whole_number
+from trainwright.cli.flags import Parser, path_for, positive_int, usage_error, whole_number
 from trainwright.cli.launch_flags import add_launch_flags, job_from
 from trainwright.cli.layout_flags import layout_from
 from trainwright.findings import Report, TrainwrightError
@@ -45,7 +44,9 @@ def add_arguments(parser: Parser) -> None:
     add("--workers", type=whole_number, metavar="N", help="DataLoader workers of each rank")
     add("--batch-bytes", type=_size, metavar="B", help="one rank's batch, such as 32MiB")
     add("--bf16", action="store_true", help="the job trains in bfloat16")
-    add("--out", type=Path, metavar="DIR", help="the folder that the job will write to")
+    add(
+        "--out", type=path_for("--out"), metavar="DIR", help="the folder that the job will write to"
+    )
     add("--probe", action="store_true", help="run real collectives; needs torch")
     add(
         "--probe-timeout", type=positive_int, metavar="S", help="seconds for each step of the probe"

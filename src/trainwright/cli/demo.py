@@ -11,11 +11,13 @@ import os
 import shlex
 from pathlib import Path
 
+from trainwright.cli.flags import path_for
 from trainwright.cli.main import main as trainwright
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import TRAIN_MODULES, from_os_error, require_extra
+from trainwright.findings.errors import TRAIN_MODULES, require_extra
 from trainwright.findings.text import printable
 from trainwright.launch.job import HANG_STATUS
+from trainwright.storage.files import write_atomically
 
 _BAR_WIDTH = 50
 
@@ -58,7 +60,11 @@ dist.barrier()
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out", type=Path, default="trainwright-demo", metavar="DIR", help="default: %(default)s"
+        "--out",
+        type=path_for("--out"),
+        default="trainwright-demo",
+        metavar="DIR",
+        help="default: %(default)s",
     )
 
 
@@ -113,12 +119,8 @@ def _python_reference() -> str:
 
 def _write_unless_there(path: Path, text: str) -> None:
     """The user may have edited it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists():
-            path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise from_os_error(error, "write") from error
+    if not os.path.exists(path):
+        write_atomically(path, [text.encode()])
 
 
 def _heading(text: str) -> None:

@@ -18,6 +18,7 @@ from trainwright.findings import Platform, Report, TrainwrightError
 from trainwright.findings.catalogue import CAUSES, fixes_for
 from trainwright.findings.render import show
 from trainwright.findings.text import did_you_mean
+from trainwright.storage.location import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
             fix="to paste one, give `-` and end with Ctrl-D:",
             command="trainwright explain -",
         )
-    logs = args.logs or ["-"]
+    logs = [str(local_path(name, "`explain`")) for name in args.logs] or ["-"]
     report = _review(logs) or explain_files(logs)
     if args.json:
         print(report.to_json())

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import closest, format_list
+from trainwright.storage.location import local_path
 
 _TYPOGRAPHIC_DASH = re.compile("[\u2010-\u2015\u2212]")
 
@@ -23,7 +25,11 @@ class Parser(argparse.ArgumentParser):
                 action.help = helps.get(action.dest, argparse.SUPPRESS)
 
     def parse(self, arguments: Sequence[str], *, passes_through: bool) -> argparse.Namespace:
-        """With `passes_through`, all from the first positional or `--` on goes to `command`."""
+        """With `passes_through`, all from the first positional or `--` on goes to `command`.
+
+        `given` has each flag that was typed, by its destination.
+        """
+        given: dict[str, str] = {}
         own: list[str] = []
         rest = list(arguments)
         while rest and rest[0] != "--":
@@ -36,14 +42,15 @@ class Parser(argparse.ArgumentParser):
             flag = self._resolve(typed)
             own.append(flag + equals + value)
             action = self._option_string_actions.get(flag)
+            given[(action or self._option_string_actions[flag[:2]]).dest] = flag
             if action and action.nargs != 0 and not equals and rest and rest[0] != "--":
                 # Joined to its flag, a value may begin with a dash.
                 takes_one = action.nargs is None and rest[0] not in self._option_string_actions
                 if takes_one:
                     own[-1] = f"{flag}={rest.pop(0)}"
         if not passes_through:
-            return self.parse_intermixed_args(own + rest)
-        return self.parse_args(own, argparse.Namespace(command=rest))
+            return self.parse_intermixed_args(own + rest, argparse.Namespace(given=given))
+        return self.parse_args(own, argparse.Namespace(given=given, command=rest))
 
     def error(self, message: str) -> NoReturn:
         raise usage_error(message)
@@ -80,6 +87,11 @@ def _hint(wanted: str, long_flags: list[str]) -> str:
 def usage_error(message: str) -> TrainwrightError:
     """`main` adds the fix, which is the help of the command that was typed."""
     return TrainwrightError(message, cause="wrong-usage")
+
+
+def path_for(name: str) -> Callable[[str], Path]:
+    """The type of the flag `name`, which takes a path and no URL."""
+    return lambda text: local_path(text, name)
 
 
 def whole_number(text: str) -> int:

@@ -9,14 +9,14 @@ import shutil
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from trainwright.cli.flags import positive_int, usage_error, whole_number
+from trainwright.cli.flags import path_for, positive_int, usage_error, whole_number
 from trainwright.cli.layout_flags import layout_from, node_range, resolve_nproc
 from trainwright.cli.log_flags import routes_from
 from trainwright.findings.errors import missing_file
 from trainwright.launch.job import Job, Supervision
+from trainwright.storage.location import local_path
 
 # torchrun's flags, with the default of each that only torchrun itself can honour otherwise.
 _TORCHRUN_ONLY = {
@@ -26,18 +26,24 @@ _TORCHRUN_ONLY = {
     "--rdzv-conf": "",
     "--event-log-handler": "null",
     "--logs-specs": None,
+    "--signals-to-handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     "--numa-binding": None,
     "--duplicate-stdout-filters": "",
     "--duplicate-stderr-filters": "",
 }
 _TORCHRUN_ONLY_SWITCHES = ("--virtual-local-rank",)
 # They tune torchrun's own process, and change nothing for the ranks.
-_TORCHRUN_TUNING = ("--monitor-interval", "--start-method", "--local-addr", "--signals-to-handle")
+_TORCHRUN_TUNING = ("--monitor-interval", "--start-method", "--local-addr")
+# The destinations of the flags that serve a command which starts its own ranks.
+WATCHING = (
+    *("run_dir", "stall_warn", "stall_kill", "no_kill", "no_check", "no_remedies", "on_failure"),
+    *("python", "shutdown_timeout", "verbose"),
+)
 
 
 def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("watching").add_argument
-    add("--run-dir", type=Path, metavar="DIR", help="for logs and report.json")
+    add("--run-dir", type=path_for("--run-dir"), metavar="DIR", help="for logs and report.json")
     add(
         "--stall-warn",
         type=_seconds,
@@ -83,7 +89,12 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="from asking the ranks to stop to killing them (30 s)",
     )
-    torchrun("--log-dir", metavar="DIR", help="for the files of --redirects and --tee")
+    torchrun(
+        "--log-dir",
+        type=path_for("--log-dir"),
+        metavar="DIR",
+        help="for the files of --redirects and --tee",
+    )
     torchrun(
         "-r",
         "--redirects",
@@ -101,8 +112,13 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("ranks, as for composer").add_argument
     add("--world-size", type=positive_int, metavar="N", help="the ranks on all nodes")
     add("--base-rank", type=whole_number, metavar="R", help="this node's first rank")
-    add("--stdout", metavar="FILE", help="for the other ranks, such as out_{rank}.txt")
-    add("--stderr", metavar="FILE", help="the same, for standard error")
+    add(
+        "--stdout",
+        type=path_for("--stdout"),
+        metavar="FILE",
+        help="for the other ranks, such as out_{rank}.txt",
+    )
+    add("--stderr", type=path_for("--stderr"), metavar="FILE", help="the same, for standard error")
     add("-v", "--verbose", action="store_true", **hidden)
 
 
@@ -154,7 +170,8 @@ def supervision_from(args: argparse.Namespace, job: Job | None = None) -> Superv
 def python_from(args: argparse.Namespace) -> str:
     """Ours, unless it has no torch: then trainwright was installed apart from the job."""
     if chosen := args.python or os.environ.get("PYTHON_EXEC"):
-        if found := shutil.which(chosen):
+        local_path(chosen, "--python")
+        if found := shutil.which(os.path.expanduser(chosen)):
             return found
         raise missing_file(chosen, "the interpreter")
     if find_spec("torch") is None:

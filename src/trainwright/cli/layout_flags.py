@@ -24,7 +24,7 @@ def layout_from(
 ) -> Layout:
     step = None if args.standalone else read_step(env)
     if args.standalone:
-        layout = Layout.single_node(resolve_nproc(args.nproc_per_node or default_nproc))
+        layout = _standalone(args, default_nproc)
     elif _is_for_composer(args, env):
         layout = _as_composer(args, env)
     elif step and args.nnodes is None and step.tasks > step.nodes:
@@ -72,6 +72,15 @@ def node_range(text: str) -> tuple[int, int]:
         if 0 < least <= most:
             return least, most
     raise usage_error(f"--nnodes takes a number above 0, or MIN:MAX, not {text!r}")
+
+
+def _standalone(args: argparse.Namespace, default_nproc: str) -> Layout:
+    layout = Layout.single_node(resolve_nproc(args.nproc_per_node or default_nproc))
+    for name in ("nnodes", "node_rank", "world_size", "base_rank"):
+        value = getattr(args, name)
+        if name in args.given and set(str(value).split(":")) != {str(getattr(layout, name))}:
+            raise usage_error(f"{args.given[name]} {value} does not fit --standalone's one node")
+    return layout
 
 
 def _as_torchrun(args: argparse.Namespace, default_nproc: str, step: Step | None) -> Layout:

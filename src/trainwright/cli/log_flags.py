@@ -21,7 +21,7 @@ def routes_from(args: argparse.Namespace, layout: Layout) -> dict[tuple[int, int
         teed = _streams("--tee", args.tee, local_rank)
         for stream, name in _STREAMS.items():
             if (template := getattr(args, name)) and local_rank:
-                file = _filled(f"--{name}", template, layout, rank, local_rank)
+                file = _filled(f"--{name}", str(template), layout, rank, local_rank)
                 routes[rank, stream] = Route(console=False, file=file)
                 continue
             is_kept = (redirected | teed) & stream

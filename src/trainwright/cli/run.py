@@ -15,12 +15,20 @@ import shutil
 import sys
 
 from trainwright.cli.flags import usage_error
-from trainwright.cli.launch_flags import add_launch_flags, job_from, python_from, supervision_from
+from trainwright.cli.launch_flags import (
+    WATCHING,
+    add_launch_flags,
+    job_from,
+    python_from,
+    supervision_from,
+)
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import missing_file
+from trainwright.findings.errors import missing_file, wrong_usage
+from trainwright.findings.text import format_list
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.launch import run_job
 from trainwright.launch.job import Job, Layout
+from trainwright.storage.location import local_path
 
 PASSES_THROUGH = True
 
@@ -60,6 +68,7 @@ def _job(args: argparse.Namespace) -> Job:
     words = args.command[has_separator:]
     if not words:
         raise usage_error("name the script to run, or a command after --")
+    local_path(words[0], "`trainwright run`")
     if args.module and args.no_python:
         raise usage_error("--module and --no-python exclude each other")
     if args.module:
@@ -70,8 +79,14 @@ def _job(args: argparse.Namespace) -> Job:
         _require_script(words[0])
         return job_from(args, words)
     _require_program(words[0])
-    if args.no_python or args.nproc_per_node or args.nnodes:
+    # With neither flag, the PET_ variables are for the command, which may be torchrun.
+    if args.no_python or {"nproc_per_node", "nnodes"} & args.given.keys():
         return job_from(args, words, is_python=False)
+    if unserved := [flag for name, flag in args.given.items() if name not in WATCHING]:
+        raise wrong_usage(
+            f"{format_list(unserved)} cannot apply to {words[0]}, which starts its own ranks",
+            "give that to the command itself, or add --no-python to start it for each rank",
+        )
     return Job(command=tuple(words), python=python_from(args))
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
+from trainwright.cli.flags import path_for
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_duration, format_list, mask_secrets, printable
@@ -19,7 +19,9 @@ _MOST_HOSTS = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     newest = f"default: the latest in {DEFAULT_PARENT}/"
-    parser.add_argument("run_dir", nargs="?", type=Path, metavar="RUN_DIR", help=newest)
+    parser.add_argument(
+        "run_dir", nargs="?", type=path_for("`stacks`"), metavar="RUN_DIR", help=newest
+    )
 
 
 def main(args: argparse.Namespace) -> int:

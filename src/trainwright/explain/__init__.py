@@ -5,14 +5,11 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterable
-
-from trainwright.explain.files import nothing_to_explain
-from trainwright.explain.judging.judge import judge, root_cause
+from trainwright.explain.files import explain_sources
+from trainwright.explain.judging.judge import root_cause
 from trainwright.explain.judging.verdict import restated
 from trainwright.explain.reading.reader import Log, Reader
-from trainwright.explain.reading.sources import NotText, blocks_of
+from trainwright.explain.reading.sources import Source
 from trainwright.explain.rule import Role
 from trainwright.findings import Finding, Platform, Report
 
@@ -22,10 +19,7 @@ __all__ = ["explain", "is_aftermath", "own_failure"]
 def explain(text: str | bytes) -> Report:
     """The report on a log that is held in memory. Print it, or take its `to_dict()`."""
     stored = text if isinstance(text, bytes) else text.encode(errors="replace")
-    try:
-        return judge(_read(blocks_of(io.BufferedReader(io.BytesIO(stored))), "log"))
-    except NotText as reason:
-        return nothing_to_explain([f"the log {reason}"])
+    return explain_sources([Source("log", None, stored)])
 
 
 def own_failure(text: str, *, source: str, platform: Platform) -> Finding | None:
@@ -34,7 +28,7 @@ def own_failure(text: str, *, source: str, platform: Platform) -> Finding | None
     None if it shows nothing, or only what a peer's failure did to it. The summary reads on after
     "rank 2: ".
     """
-    log = _read([text.encode(errors="replace")], source)
+    log = _read(text, source)
     if log.verdicts:
         return restated(log.verdicts[0], platform)
     verdict = root_cause(log)
@@ -43,12 +37,12 @@ def own_failure(text: str, *, source: str, platform: Platform) -> Finding | None
 
 def is_aftermath(text: str) -> bool:
     """Whether the last error in one rank's output is what a peer's death or absence causes."""
-    events = _read([text.encode(errors="replace")], "log").events
+    events = _read(text, "log").events
     errors = [e for e in events if e.is_fatal and not (e.exit or e.survived)]
     return bool(errors) and errors[-1].rule.role is Role.AFTERMATH
 
 
-def _read(blocks: Iterable[bytes], source: str) -> Log:
+def _read(text: str, source: str) -> Log:
     reader = Reader()
-    reader.read(blocks, source)
+    reader.read([text.encode(errors="replace")], source)
     return reader.log

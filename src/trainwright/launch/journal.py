@@ -15,6 +15,7 @@ from trainwright.launch.output import Output
 from trainwright.launch.run_dir import RunDir, read_report
 
 _MOST_FINDINGS = 50
+_NO_MORE = Finding("not-checked", f"warnings past the first {_MOST_FINDINGS} are left out", "note")
 
 
 class Journal:
@@ -30,8 +31,9 @@ class Journal:
     def add(self, finding: Finding, key: object = None, while_running: str | None = None) -> None:
         """A finding replaces an earlier one of the same `key`, and an equal one is said once."""
         key = finding if key is None else key
-        is_new = self._findings.get(key) != finding
-        if is_new and (key in self._findings or len(self._findings) < _MOST_FINDINGS):
+        if key not in self._findings and len(self._findings) >= _MOST_FINDINGS:
+            key = finding = _NO_MORE
+        if self._findings.get(key) != finding:
             self._findings[key] = finding
             notes = (*finding.notes, while_running) if while_running else finding.notes
             self.show(replace(finding, notes=notes))

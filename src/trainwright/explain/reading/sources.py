@@ -51,16 +51,20 @@ class Empty(NotText):
 @dataclass(frozen=True)
 class Source:
     name: str
-    path: Path | None  # None is standard input.
+    path: Path | None  # None is standard input, unless `stored` holds the log.
+    stored: bytes | None = None
 
     @property
     def rank(self) -> int | None:
         found = self.path and _RANK_IN_PATH.search(self.path.as_posix())
         return int(found[1] or found[2]) if found else None
 
-    def blocks(self) -> Iterator[bytes]:
+    def blocks(self, on_break: Callable[[], None]) -> Iterator[bytes]:
+        if self.stored is not None:
+            yield from _blocks_of(io.BufferedReader(io.BytesIO(self.stored)), on_break)
+            return
         with open(self.path or sys.stdin.fileno(), "rb", closefd=self.path is not None) as file:
-            yield from blocks_of(file)
+            yield from _blocks_of(file, on_break)
 
 
 def find_sources(names: Iterable[str]) -> list[Source]:
@@ -111,8 +115,9 @@ def _natural(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
 
 
-def blocks_of(file: io.BufferedReader[Any]) -> Iterator[bytes]:
-    chunks = _decompressed(file)
+def _blocks_of(file: io.BufferedReader[Any], on_break: Callable[[], None]) -> Iterator[bytes]:
+    """`on_break` hears of an archive of which only the start could be unpacked."""
+    chunks = _decompressed(file, on_break)
     head = next(chunks, b"")
     if encoding := _wide_encoding(head):
         chunks = map(str.encode, codecs.iterdecode(chain([head], chunks), encoding, "replace"))
@@ -128,7 +133,7 @@ def blocks_of(file: io.BufferedReader[Any]) -> Iterator[bytes]:
     yield from _whole_lines(chunks)
 
 
-def _decompressed(file: io.BufferedReader[Any]) -> Iterator[bytes]:
+def _decompressed(file: io.BufferedReader[Any], on_break: Callable[[], None]) -> Iterator[bytes]:
     start = file.peek(8)
     module = next((name for magic, name in _COMPRESSED.items() if start.startswith(magic)), None)
     if not module:
@@ -145,6 +150,7 @@ def _decompressed(file: io.BufferedReader[Any]) -> Iterator[bytes]:
     except Exception:  # A killed job leaves its archive cut short, and each codec has its error.
         if not unpacked.tell():
             raise NotText(f"is a damaged {module} file") from None
+        on_break()
     yield bytes(chunk)
 
 
