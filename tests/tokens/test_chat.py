@@ -162,14 +162,6 @@ def test_arguments_are_written_once_however_they_are_stored(tmp_path, written, a
     assert describe(config, tokenizer).notes == ()
 
 
-def test_a_template_that_leaves_out_tool_calls_is_pointed_out(tmp_path):
-    config = make_config(write_jsonl(tmp_path / "d.jsonl", [calling({})]), batch=1)
-
-    (note,) = describe(config, byte_tokenizer(PLAIN + ASK)).notes
-
-    assert "leaves out its tool calls" in note
-
-
 def test_no_template_means_chatml_which_the_tokenizer_then_keeps(tmp_path):
     tokenizer, record = byte_tokenizer(), chat("A", "B")
     config = make_config(write_jsonl(tmp_path / "d.jsonl", [record]))
@@ -185,10 +177,10 @@ def test_no_template_means_chatml_which_the_tokenizer_then_keeps(tmp_path):
 
 
 def test_a_templates_refusal_names_the_record(tmp_path):
-    refusal = "{{ raise_exception('No system role') if messages[0].role == 'system' }}"
-    file = write_jsonl(tmp_path / "d.jsonl", [chat("A", "B"), {**chat("A", "B"), "system": "S"}])
+    refusal = "{{ raise_exception('Too long') if messages[2] }}"
+    file = write_jsonl(tmp_path / "d.jsonl", [chat("A", "B"), chat(*"ABCD")])
 
-    with pytest.raises(TrainwrightError, match=r"d\.jsonl:2 is refused by .*: No system role"):
+    with pytest.raises(TrainwrightError, match=r"d\.jsonl:2 is refused by .*: Too long"):
         describe(make_config(file), byte_tokenizer(refusal + CHAT_TEMPLATE))
 
 

@@ -14,7 +14,6 @@ from tests.train.batches.support import (
 )
 from trainwright.findings import TrainwrightError
 from trainwright.train.batches import corpus, describe
-from trainwright.train.batches.feed import Feed
 
 SYSTEM = "<|turn|>system: Be brief.<|end|>\n"
 ASKED = "<|turn|>user: Hi<|end|>\n<|turn|>assistant: "
@@ -43,6 +42,7 @@ def tokenizer():
         ({"prompt": "Hi", "response": "Yo"}, "prompt/response"),
         ({"Prompt": "Hi", "Completion ": "Yo"}, "prompt/completion"),
         ({"prompt": [USER], "completion": [ASSISTANT]}, "prompt/completion"),
+        ({"prompt": str([USER]), "completion": json.dumps([ASSISTANT])}, "messages in cells"),
         ({"question": "Hi", "answer": "Yo"}, "question/answer"),
         ({"input": "Hi", "output": "Yo"}, "input/output"),
         ({"messages": None, "prompt": "Hi", "response": "Yo"}, "prompt/response"),
@@ -165,43 +165,11 @@ def test_a_huge_record_is_named_and_trained_on(tmp_path, tokenizer, monkeypatch,
     assert "d.jsonl:2 has 4 messages" in many and "d.jsonl:3 has 1,0" in long
 
 
-@pytest.mark.parametrize(
-    ("fields", "doubt"),
-    [
-        ({"label": False}, "d.jsonl:1 has a `label` of false"),
-        ({"prompt": str([USER]), "completion": str([ASSISTANT])}, "holds its messages as text"),
-    ],
-)
-def test_a_doubtful_record_is_trained_as_written_with_a_warning(tmp_path, tokenizer, fields, doubt):
-    record = {"prompt": "Hi", "completion": "Yo", **fields}
-    config = make_config(write_jsonl(tmp_path / "d.jsonl", [record] * 2))
-
-    ((summary, _),) = describe(config, tokenizer).warnings
-
-    assert doubt in summary
-    assert f"[{record['completion']}<" in marked_example(config, tokenizer)
-
-
 def test_cells_with_other_lists_are_text(tmp_path, tokenizer):
     cell = json.dumps([{"content": "soup", "role": "starter"}])
     pd.DataFrame([{"prompt": cell, "response": cell}]).to_csv(tmp_path / "d.csv")
 
     assert f"[{cell}<" in marked_example(make_config(tmp_path / "d.csv"), tokenizer)
-
-
-def test_a_run_that_took_cells_for_text_is_told_how_to_go_on(tmp_path, tokenizer):
-    record = {"prompt": json.dumps([USER]), "completion": json.dumps([ASSISTANT])}
-    pd.DataFrame([record]).to_csv(tmp_path / "d.csv")
-    released = {
-        "format": 1,
-        "lanes": 1,
-        "block_size": 1,
-        "data": ["9f2a1d5569ba9cb371894c478a1995f2"],
-    }
-
-    with pytest.raises(TrainwrightError, match="save them as JSONL"):
-        Feed(make_config(tmp_path / "d.csv"), tokenizer, state=released)
-    Feed(make_config(write_jsonl(tmp_path / "d.jsonl", [record])), tokenizer, state=released)
 
 
 def test_a_file_with_no_records_says_so(tmp_path, tokenizer):

@@ -6,14 +6,22 @@ and without it. The model then learns each answer after exactly the text it sees
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from trainwright.findings import TrainwrightError
-from trainwright.tokens.layouts import BadRecord, Chat, Message, well_formed
+from trainwright.findings.text import excerpt
+from trainwright.sources.left_out import LeftOut
+from trainwright.tokens.arrival import (
+    Missing,
+    has_arrived,
+    missing_of_message,
+    missing_of_tool,
+    thought_and_answer,
+)
+from trainwright.tokens.dialect import CLOSES, OPENS, REASONING_KEYS, Dialect
+from trainwright.tokens.layouts import BadRecord, Chat, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,16 +36,42 @@ CHATML = (
 """For a tokenizer that has no template. Answers end in its own EOS, at which generation stops."""
 
 _MARK = "\u2603an answer\u2603"
-_QUESTION = {"role": "user", "content": "Hello"}
-_TOOL, _ARGUMENTS = "a_probed_tool", '{"a": "b"}'
+_MARKED = {"role": "assistant", "content": _MARK}
+_QUESTION = {"role": "user", "content": "a probing question"}
+_UNWRITTEN = "the chat template does not write them"
+
+Script = list[str]
+"""Pieces of one text, which is tokenized whole and then cut where they meet."""
+
+
+@dataclass
+class Rendering:
+    """A record as text."""
+
+    scripts: list[Script] = field(default_factory=list)
+    unwanted: set[tuple[int, int]] = field(default_factory=set)
+    """The prompts, by script and piece, that hold a message which must not be trained on."""
+    left_out: list[LeftOut] = field(default_factory=list)
+    is_extended: bool = False
+    """Whether the template needed its preamble."""
+    is_corrected: bool = False
+    """Whether the template alone would make another text of the messages as they are stored."""
+
+    def leave(self, what: str, why: str, count: int = 1) -> None:
+        if count:
+            self.left_out.append(LeftOut(what, count, why, ""))
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self._template = None if tokenizer.chat_template else CHATML
-        probe = [_QUESTION, {"role": "assistant", "content": _MARK}]
-        closing = self._render(probe).partition(_MARK)[2]
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, leave_out: Collection[str] = ()) -> None:
+        self._given, self._leave_out = tokenizer.chat_template or CHATML, leave_out
+        texts = self._given if isinstance(self._given, dict) else {"default": self._given}
+        self._dialects = {
+            name: Dialect(tokenizer, texts.get(name, ""), leave_out, name == "tool_use")
+            for name in ("default", "tool_use")
+            if name in texts or name == "default"
+        }
+        closing = _probed(self._dialects["default"]).partition(_MARK)[2]
         specials = [token for token in tokenizer.get_added_vocab() if token.strip() in closing]
         found = min(filter(str.strip, specials), key=closing.find, default=None)
         self.end_of_turn: str = found or tokenizer.eos_token or ""
@@ -45,96 +79,143 @@ class ChatTemplate:
         self._after_end = closing.partition(found)[2] if found else closing
         self._missing_end = "" if found else self.end_of_turn
 
-    @property
-    def drops_tool_calls(self) -> bool:
-        return self._written_call is not None and _TOOL not in self._written_call
+    def source(self, *, extended: bool) -> str | dict[str, str]:
+        """As a tokenizer holds it."""
+        if not extended:
+            return self._given
+        texts = {name: dialect.extended for name, dialect in self._dialects.items()}
+        return {**self._given, **texts} if isinstance(self._given, dict) else texts["default"]
 
-    def scripts(self, chat: Chat) -> list[list[str]]:
+    def render(self, chat: Chat) -> Rendering:
         """Sequences to train on, each a list of prompts and responses in turn.
 
         That is one sequence, unless the template rewrites earlier turns (by dropping their
         reasoning, say). A new sequence starts wherever it does.
         """
-        scripts: list[list[str]] = []
-        so_far = ""
-        chat = self._conventional(chat)
+        dialect = self._dialect(chat)
+        stored = dialect.decoded(chat)
+        fitted = dialect.fitted(stored)
+        text = dialect.text_for(fitted)
+        result = Rendering(is_extended=text is not dialect.text)
+        result.is_corrected = result.is_extended or fitted != stored or bool(fitted.options)
+        for name in chat.options:
+            if name not in fitted.options:
+                what = f"values of {name[:40]!r} in `chat_template_kwargs`"
+                result.leave(what, "the chat template does not read them")
+        scripts, so_far, done = result.scripts, "", 0
         for index in answer_indices(chat):
-            prompt, response = self._exchange(chat, index)
+            prompt, response, is_restored = self._exchange(dialect, text, fitted, index)
+            answer = stored.messages[index]
+            missing = [*missing_of_message(answer, response, dialect.names, is_trained=True)]
+            self._require_allowed(missing)
+            if _says_nothing(answer, missing):
+                result.is_corrected = True
+                continue
+            for message in stored.messages[done:index]:
+                missing += missing_of_message(message, prompt, dialect.names, is_trained=False)
+            for tool in () if done else stored.tools or ():
+                missing += missing_of_tool(tool, prompt)
+            self._require_allowed(missing)
+            result.left_out += [LeftOut(each.what, 1, _UNWRITTEN, "") for each in missing]
+            result.is_corrected |= is_restored
             if not scripts or not prompt.startswith(so_far):
                 scripts.append([])
-                so_far = ""
+                so_far, done = "", 0
+            if any(done <= unwanted < index for unwanted in chat.unwanted):
+                result.unwanted.add((len(scripts) - 1, len(scripts[-1])))
             scripts[-1] += [prompt[len(so_far) :], response]
-            so_far = prompt + response
-        return scripts
+            so_far, done = prompt + response, index + 1
+        if done:
+            result.leave("messages", "no trained answer follows them", len(chat.messages) - done)
+        return result
 
-    def prompt(self, chat: Chat, index: int) -> str:
-        """The text that asks for message `index`."""
-        return self._render(self._conventional(chat).messages[:index], chat, ask=True)
+    def exchange(self, chat: Chat, index: int) -> tuple[str, str]:
+        """The text that asks for message `index`, and that message as the model should write it."""
+        dialect = self._dialect(chat)
+        chat = dialect.fitted(dialect.decoded(chat))
+        text = dialect.text_for(chat)
+        response = self._exchange(dialect, text, chat, index)[1]
+        asked = dialect.render(replace(chat, messages=chat.messages[:index]), text, ask=True)
+        return asked, response.removesuffix(self.end_of_turn)
 
-    @cached_property
-    def _written_call(self) -> str | None:
-        """What the template makes of a call with JSON text for arguments, unless it refuses."""
-        function = {"name": _TOOL, "arguments": _ARGUMENTS}
-        call = {"id": "123456789", "type": "function", "function": function}
-        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-        with suppress(TrainwrightError):
-            return self._render([_QUESTION, answer])
-        return None
+    def _dialect(self, chat: Chat) -> Dialect:
+        """The one that transformers picks from a tokenizer's several."""
+        is_for_tools = chat.tools and "tool_use" in self._dialects
+        return self._dialects["tool_use" if is_for_tools else "default"]
 
-    def _conventional(self, chat: Chat) -> Chat:
-        """With messages as templates expect them, which is not how files hold them.
+    def _require_allowed(self, missing: Iterable[Missing]) -> None:
+        for what, kind in missing:
+            if kind and kind not in self._leave_out:
+                raise BadRecord(
+                    f"has {what} that the chat template does not write",
+                    fix="give a template that writes them as tokenizer.options.chat_template, or "
+                    f"train without them: {allowing(kind, self._leave_out)}",
+                )
 
-        Parquet gives each message the keys of all, as nulls. OpenAI's arguments are JSON text,
-        which most templates would quote a second time.
-        """
-        messages = [{k: v for k, v in each.items() if v is not None} for each in chat.messages]
-        for message in messages:
-            calls = message.get("tool_calls")
-            if isinstance(calls, list) and _ARGUMENTS not in (self._written_call or ""):
-                message["tool_calls"] = list(map(_with_parsed_arguments, calls))
-        return replace(chat, messages=messages)
+    def _exchange(
+        self, dialect: Dialect, text: str, chat: Chat, index: int
+    ) -> tuple[str, str, bool]:
+        """A prompt, its response, and whether that got back reasoning which the template strips."""
+        history, answer = chat.messages[:index], chat.messages[index]
 
-    def _exchange(self, chat: Chat, index: int) -> tuple[str, str]:
-        history = chat.messages[:index]
-        prompt = self._render(history, chat, ask=True)
-        whole = self._render(chat.messages[: index + 1], chat)
-        start = len(prompt)
-        if not whole.startswith(prompt):
-            marked = self._render([*history, {"role": "assistant", "content": _MARK}], chat)
-            start = next(
-                (n for n, char in enumerate(whole) if char != marked[n : n + 1]), len(whole)
-            )
-            # Where only the opening of the answer differs (a forced `<think>`), the answer's own
-            # is right. Where the history differs (a system prompt moves), the prompt's is.
-            if whole.startswith(self._render(history, chat)):
-                prompt = whole[:start]
-        return prompt, whole[start:].removesuffix(self._after_end) + self._missing_end
+        def render(*more: Message, ask: bool = False) -> str:
+            return dialect.render(replace(chat, messages=[*history, *more]), text, ask=ask)
 
-    def _render(self, messages: list[Message], chat: Chat | None = None, ask: bool = False) -> str:
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=chat.tools if chat else None,
-                chat_template=self._template,
-                add_generation_prompt=ask,
-                tokenize=False,
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            if chat is not None:
-                raise BadRecord(f"is refused by the tokenizer's chat template: {error}") from None
-            raise TrainwrightError(
-                f"the tokenizer's chat template fails on one question and its answer: {error}",
-                cause="config-invalid",
-                fix="give a template that works as tokenizer.options.chat_template",
-            ) from None
-        return well_formed(str(text))
+        def split(answer: Message) -> tuple[str, str]:
+            prompt, whole, start = asked, render(answer), len(asked)
+            if not whole.startswith(asked):
+                marked = render(_MARKED)
+                start = next(
+                    (n for n, char in enumerate(whole) if char != marked[n : n + 1]), len(whole)
+                )
+                # Where only the opening of the answer differs (a forced `<think>`), the answer's
+                # own is right. Where the history differs (a system prompt moves), the prompt's is.
+                if whole.startswith(render()):
+                    prompt = whole[:start]
+            return prompt, whole[start:].removesuffix(self._after_end) + self._missing_end
+
+        asked = render(ask=True)
+        prompt, response = split(answer)
+        thought, said = thought_and_answer(answer)
+        is_stripped = thought and not (CLOSES in response and has_arrived(thought, response))
+        is_off = "reasoning" in self._leave_out or asked.rstrip().endswith(CLOSES)
+        if not is_stripped or is_off or dialect.reasoning_keys:
+            return prompt, response, False
+        without = {key: value for key, value in answer.items() if key not in REASONING_KEYS}
+        opening = "" if asked.rstrip().endswith(OPENS) else f"{OPENS}\n"
+        _, response = split({**without, "content": said})
+        return asked, f"{opening}{thought}\n{CLOSES}\n\n{response}", True
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        function = call["function"]
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
-    return call
+def _probed(dialect: Dialect) -> str:
+    """What it makes of one question and its answer."""
+    try:
+        chat = Chat("", [_QUESTION, _MARKED])
+        asked = dialect.render(replace(chat, messages=[_QUESTION]), dialect.text, ask=True)
+        text = dialect.render(chat, dialect.text)
+    except BadRecord as error:
+        problem = f"fails on one question and its answer: {str(error).partition(': ')[2]}"
+    else:
+        if _QUESTION["content"] in asked and _MARK in text:
+            return text
+        problem = f"does not write a question and its answer, but {excerpt(text, 80)!r}"
+    raise TrainwrightError(
+        f"the tokenizer's chat template {problem}",
+        cause="config-invalid",
+        fix="give a template that works, or its file, as tokenizer.options.chat_template",
+    )
+
+
+def _says_nothing(answer: Message, missing: list[Missing]) -> bool:
+    """What is left of it would teach the model to end its turn at once."""
+    lost = sum(each.kind in ("messages", "tool_calls") for each in missing)
+    said = thought_and_answer(answer)[1].strip() if lost else ""
+    return lost > 0 and lost == bool(said) + len(answer.get("tool_calls", ()))
+
+
+def allowing(kind: str, leave_out: Iterable[str]) -> str:
+    """The argument that allows one more kind of loss."""
+    return f"'data.leave_out=[{', '.join([*leave_out, kind])}]'"
 
 
 def answer_indices(chat: Chat) -> list[int]:

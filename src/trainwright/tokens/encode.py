@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
 from trainwright.findings import TrainwrightError
 from trainwright.sources.records.text import passages
-from trainwright.tokens.chat import ChatTemplate
+from trainwright.tokens.alphabet import Alphabet
+from trainwright.tokens.chat import ChatTemplate, Rendering, Script
 from trainwright.tokens.example import Tokens
 from trainwright.tokens.layouts import Chat, Document, Pair, Row, Tokenized
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Script = list[str]
-"""Pieces of one text, which is tokenized whole and then cut where they meet."""
 Pieces = list[list[int]]
 """The tokens of prompts and responses in turn."""
 
@@ -38,6 +37,15 @@ class Choices(Protocol):
     def train_on_responses(self) -> str: ...
     @property
     def train_on_prompts(self) -> int: ...
+    @property
+    def leave_out(self) -> Collection[str]: ...
+
+
+class Encoded(NamedTuple):
+    sequences: list[Tokens]
+    rendering: Rendering
+    unknown: int
+    """The characters for which the tokenizer has no token."""
 
 
 class Encoder:
@@ -50,51 +58,75 @@ class Encoder:
         first = tokenizer("a")["input_ids"][:1]
         self._bos: list[int] = first if first == [tokenizer.bos_token_id] else []
         self.eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.leave_out = data.leave_out
+        self._alphabet = Alphabet(tokenizer)
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self.leave_out)
+
+    @cached_property
+    def choices(self) -> str:
+        """All that decides the tokens, besides the records and the tokenizer's rules."""
+        data = self._data
+        masks = (data.train_on_responses, data.train_on_prompts, sorted(data.leave_out))
+        return repr((self.tokenizer.chat_template, self._wraps_pairs, masks))
 
     @cached_property
     def fingerprint(self) -> str:
         """All that decides the tokens, besides the records."""
-        tokenizer, data = self.tokenizer, self._data
+        tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        text = (tokenizer.chat_template, tokenizer.special_tokens_map, self._bos, rules)
-        choices = (self._wraps_pairs, data.train_on_responses, data.train_on_prompts)
-        return xxhash.xxh3_128_hexdigest(repr((text, choices)).encode())
+        text = (self.choices, tokenizer.special_tokens_map, self._bos, rules)
+        return xxhash.xxh3_128_hexdigest(repr(text).encode())
+
+    def keep_template(self, extended: bool) -> None:
+        """Give the tokenizer the template that is trained with, for the export to carry it."""
+        self.tokenizer.chat_template = self.template.source(extended=extended)
 
     def styled(self, row: Row) -> Row:
         """A pair becomes a chat where the chat template is to be used."""
         return row.as_chat() if isinstance(row, Pair) and self._wraps_pairs else row
 
-    def scripts(self, row: Row) -> list[Script]:
+    def render(self, row: Row) -> Rendering:
         match row:
             case Chat():
-                return self.template.scripts(row)
+                rendering = self.template.render(row)
+                rendering.is_corrected |= bool(rendering.unwanted and self._data.train_on_prompts)
+                return rendering
             case Pair() if row.prompt.strip() and row.response.strip():
-                return [[row.plain_prompt], [row.response]]
+                rendering = Rendering([[row.plain_prompt], [row.response]])
+                why = "no chat template is used"
+                rendering.leave("values in `chat_template_kwargs`", why, len(row.options))
+                return rendering
             case Document() if row.text.strip():
-                return [[passage.text] for passage in passages([row.text])]
-        return []
+                return Rendering([[passage.text] for passage in passages([row.text])])
+        return Rendering()
 
-    def encode(self, rows: Sequence[tuple[Row, list[Script]]]) -> Iterator[list[Tokens]]:
-        """The sequences of each row with its scripts. Many are tokenized at once, on all cores."""
-        waiting = (script for _, scripts in rows for script in scripts)
+    def encode(self, rows: Sequence[tuple[Row, Rendering]]) -> Iterator[Encoded]:
+        """The sequences of each row. Many are tokenized at once, on all cores."""
+        waiting = (script for _, rendering in rows for script in rendering.scripts)
         groups = iter(lambda: list(islice(waiting, _SCRIPTS_AT_ONCE)), [])
         tokenized = chain.from_iterable(map(self._tokenize, groups))
-        for row, scripts in rows:
-            sequences = self._assemble(row, list(islice(tokenized, len(scripts))))
-            if self._data.train_on_responses == "last":
+        for row, rendering in rows:
+            scripts = list(islice(tokenized, len(rendering.scripts)))
+            sequences = [
+                self._mark(pieces, {piece for script, piece in rendering.unwanted if script == n})
+                for n, pieces in enumerate(self._assemble(row, [pieces for pieces, _ in scripts]))
+            ]
+            if self._data.train_on_responses == "last" and sequences[1:]:
+                why = "data.train_on_responses is last, and the chat template rewrites them"
+                rendering.leave("earlier answers as they were given", why, len(sequences) - 1)
                 sequences = sequences[-1:]
-            yield [self._mark(pieces) for pieces in sequences]
+            yield Encoded(sequences, rendering, sum(unknown for _, unknown in scripts))
 
     def plain(self, text: str) -> list[int]:
         """The tokens of a text that starts a sequence and uses no template."""
         return self._started(self.tokens(text))
 
     def tokens(self, text: str) -> list[int]:
-        return self._tokenize([[text]])[0][0]
+        (((tokens,), _),) = self._tokenize([[text]])
+        return tokens
 
     def _assemble(self, row: Row, tokenized: list[Pieces]) -> list[Pieces]:
         match row, tokenized:
@@ -113,7 +145,7 @@ class Encoder:
     def _ended(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[-1:] == self.eos else tokens + self.eos
 
-    def _mark(self, pieces: Pieces) -> Tokens:
+    def _mark(self, pieces: Pieces, unwanted: Collection[int]) -> Tokens:
         arrays = [np.array(piece, np.int32) for piece in pieces]
         least = self._data.train_on_prompts
         for index, array in enumerate(arrays):
@@ -121,20 +153,25 @@ class Encoder:
                 is_trained = self._data.train_on_responses == "all" or index == len(arrays) - 1
             else:
                 is_trained = least if isinstance(least, bool) else len(array) >= least
-            if not is_trained:
+            if not is_trained or index in unwanted:
                 np.invert(array, out=array)
         return np.concatenate(arrays)
 
-    def _tokenize(self, scripts: list[Script]) -> list[Pieces]:
+    def _tokenize(self, scripts: list[Script]) -> list[tuple[Pieces, int]]:
+        """Each script's tokens, and how many of its characters have none."""
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        if not self.tokenizer.is_fast:  # It gives no offsets.
-            return [self.tokenizer(script, **options)["input_ids"] for script in scripts]
         texts = ["".join(script) for script in scripts]
-        encodings = self.tokenizer(texts, **options).encodings
-        return [
-            _cut(encoding.ids, encoding.offsets, script) if script[1:] else [encoding.ids]
-            for encoding, script in zip(encodings, scripts, strict=True)
-        ]
+        if self.tokenizer.is_fast:
+            encodings = self.tokenizer(texts, **options).encodings
+            tokenized = [
+                _cut(encoding.ids, encoding.offsets, script) if script[1:] else [encoding.ids]
+                for encoding, script in zip(encodings, scripts, strict=True)
+            ]
+        else:  # It gives no offsets.
+            encodings = [None] * len(scripts)
+            tokenized = [self.tokenizer(script, **options)["input_ids"] for script in scripts]
+        unknown = map(self._alphabet.count_unknown, texts, tokenized, encodings)
+        return list(zip(tokenized, unknown, strict=True))
 
 
 def require_encoder(encoder: Encoder | None, name: str) -> Encoder:

@@ -1,7 +1,6 @@
 """Recognise the ways in which people lay out finetuning records.
 
-Checkpoints know their data by a hash of each row's `repr`. To rename a row's class or field, or to
-read a record differently, stops the runs on such data from resuming.
+A row is the bare layout. What a record says beyond it is added by `conventions.py`.
 """
 
 from __future__ import annotations
@@ -9,10 +8,11 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +28,7 @@ _PROMPT = ("instruction", "prompt", "question", "query", "problem", "user", "inp
 _CONTEXT = ("input", "context")
 _RESPONSE = ("response", "completion", "output", "answer", "solution", "assistant", "target")
 _SYSTEM = ("system", "system_prompt")
+MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 KNOWN_COLUMNS = ("text", *_MESSAGES, *_PROMPT, *_RESPONSE)
 
 _ROLES = {
@@ -36,6 +37,8 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WRITTEN_MESSAGES = re.compile(
@@ -53,11 +56,23 @@ class BadRecord(Exception):
         self.fix = fix
 
 
-class Doubt(NamedTuple):
-    """Why a record that can be trained on may not be meant so, in words that follow its name."""
+class Columns(dict[str, Any]):
+    """A record by its names in lower case. It knows which of them were taken."""
 
-    problem: str
-    fix: str
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._names = {str(name).strip().lower(): name for name in record}
+        if "text" in record:  # Documents are found by that very spelling.
+            self._names["text"] = "text"
+        self._taken: set[str | None] = set()
+        super().__init__((key, record[name]) for key, name in self._names.items())
+
+    def take(self, name: str) -> Any:
+        self._taken.add(self._names.get(name))
+        return self.get(name)
+
+    def unused(self) -> Iterator[str]:
+        return (k for k, v in self.record.items() if k not in self._taken and not is_empty(v))
 
 
 @dataclass(frozen=True)
@@ -66,10 +81,10 @@ class Chat:
     messages: list[Message]
     """An assistant's message with a `weight` of 0 is context, not a target."""
     tools: list[Any] | None = None
-
-    @property
-    def calls_tools(self) -> bool:
-        return any(message.get("tool_calls") for message in self.messages)
+    options: Record = field(default_factory=dict, compare=False)
+    """Further variables for the chat template."""
+    unwanted: tuple[int, ...] = field(default=(), compare=False)
+    """The messages that are marked as not to be trained on, even where prompts are."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +95,12 @@ class Pair:
     system: str
     plain_prompt: str
     """All that comes before the response when there is no chat template."""
+    options: Record = field(default_factory=dict, compare=False)
 
     def as_chat(self) -> Chat:
         turns = {"system": self.system, "user": self.prompt, "assistant": self.response}
         messages = [{"role": role, "content": text} for role, text in turns.items() if text]
-        return Chat(self.layout, messages)
+        return Chat(self.layout, messages, options=self.options)
 
 
 @dataclass(frozen=True)
@@ -103,11 +119,13 @@ class Document:
 Row = Chat | Pair | Tokenized | Document
 
 
-def recognise(record: Record, token_dtype: str = "int64", *, is_csv: bool = False) -> Row:
-    if (row := _for_finetuning(record, token_dtype, is_csv)) is not None:
+def recognise(columns: Columns, token_dtype: str = "int64", *, in_cells: bool = True) -> Row:
+    """With `in_cells`, a prompt and a response that spell out lists of messages are those lists."""
+    if (row := _for_finetuning(columns, token_dtype, in_cells)) is not None:
         return row
+    record = columns.record
     if record.keys() == {"text"}:
-        return document(record)
+        return document(columns)
     raise BadRecord(
         f"has no layout that is known for finetuning: {columns_of(record)}",
         fix="name the columns `messages`, `conversations`, `instruction` and `output`, or `prompt` "
@@ -117,45 +135,35 @@ def recognise(record: Record, token_dtype: str = "int64", *, is_csv: bool = Fals
     )
 
 
-def doubt_about(record: Record, row: Row) -> Doubt | None:
-    if record.get("label") is False and "completion" in record:
-        return Doubt(
-            "has a `label` of false, and its completion is trained on like any other",
-            "if that marks it as unwanted, keep only the records whose `label` is true",
-        )
-    if isinstance(row, Pair) and _are_written_messages(row.prompt, row.response):
-        return Doubt(
-            "holds its messages as text, which is trained with its brackets and quotes",
-            "to train on the conversation, store the prompt and the response as lists",
-        )
-    return None
-
-
 def is_for_pretraining(record: Record) -> bool:
     try:
-        return bool({"text", "tokens"} & record.keys()) and not _for_finetuning(record, "uint8")
+        has_text = bool({"text", "tokens"} & record.keys())
+        return has_text and not _for_finetuning(Columns(record), "uint8")
     except BadRecord:
         return False
 
 
-def _for_finetuning(record: Record, token_dtype: str, is_csv: bool = False) -> Row | None:
-    columns = {str(name).strip().lower(): value for name, value in record.items()}
+def _for_finetuning(columns: Columns, token_dtype: str, in_cells: bool = True) -> Row | None:
     prompt, response = _first(_PROMPT, columns), _first(_RESPONSE, columns)
     name = _first(_MESSAGES, columns)
     if name and (columns[name] or not (prompt and response)):
-        return _chat(_messages(columns[name], name), columns, name)
+        return _chat(_messages(columns.take(name), name), columns, name)
     if "turns" in columns or {"input_ids", "labels"} <= columns.keys():
         return _tokenized(columns, token_dtype)
-    return _exchange(columns, prompt, response, is_csv) if prompt and response else None
+    if prompt and response:
+        return _exchange(columns, prompt, response, in_cells)
+    if "input_ids" in columns and _first(MASKS, columns):
+        return _tokenized(columns, token_dtype)
+    return None
 
 
-def document(record: Record) -> Document:
-    if "text" not in record:
+def document(columns: Columns) -> Document:
+    if "text" not in columns.record:
         raise BadRecord(
-            f"has no `text` to pretrain on: {columns_of(record)}",
+            f"has no `text` to pretrain on: {columns_of(columns.record)}",
             fix="name the column `text`; for prompts and responses, set data.task=finetune",
         )
-    return Document(_text(record["text"], "text"))
+    return Document(_text(columns.take("text"), "text"))
 
 
 def alpaca_prompt(instruction: str, context: str = "") -> str:
@@ -175,6 +183,12 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
+def is_empty(value: Any) -> bool:
+    if isinstance(value, float):
+        return bool(np.isnan(value))
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
 def columns_of(record: Record) -> str:
     names = [repr(str(name)[:40]) for name in record]
     shown = names[:20] + [f"{len(names) - 20} more"] * (len(names) > 20)
@@ -187,8 +201,8 @@ def _first(names: tuple[str, ...], columns: Record) -> str | None:
     return min(present, key=lambda name: columns[name] is None, default=None)
 
 
-def _joined(names: Iterable[str], columns: Record) -> str:
-    texts = (_text(columns.get(name), name) for name in names)
+def _joined(names: Iterable[str], columns: Columns) -> str:
+    texts = (_text(columns.take(name), name) for name in names)
     return "\n\n".join(filter(str.strip, texts))
 
 
@@ -196,28 +210,27 @@ def _are_written_messages(*cells: Any) -> bool:
     return all(isinstance(cell, str) and _WRITTEN_MESSAGES.match(cell) for cell in cells)
 
 
-def _exchange(columns: Record, prompt: str, response: str, is_csv: bool) -> Row:
+def _exchange(columns: Columns, prompt: str, response: str, in_cells: bool) -> Row:
     layout = "Alpaca" if prompt == "instruction" else f"{prompt}/{response}"
-    # Other formats have lists, so in them a text is meant as text.
-    in_cells = is_csv and _are_written_messages(columns[prompt], columns[response])
-    if in_cells or isinstance(columns[prompt], list):
-        given = [{**message, "weight": 0} for message in _messages(columns[prompt], prompt)]
-        messages = given + _messages(columns[response], response)
-        return _chat(messages, columns, IN_CELLS if in_cells else layout)
-    question, answer = _text(columns[prompt], prompt), _text(columns[response], response)
+    question, answer = columns.take(prompt), columns.take(response)
+    in_cells = in_cells and _are_written_messages(question, answer)
+    if in_cells or isinstance(question, list):
+        given = [{**message, "weight": 0} for message in _messages(question, prompt)]
+        return _chat(given + _messages(answer, response), columns, IN_CELLS if in_cells else layout)
+    question, answer = _text(question, prompt), _text(answer, response)
     further = (*_CONTEXT, "question") if layout == "Alpaca" else _CONTEXT
     context = _joined((name for name in further if name != prompt), columns)
     system = _joined(_SYSTEM, columns)
     asked = "\n\n".join(filter(None, (question, context)))
     plain = alpaca_prompt(question, context) if layout == "Alpaca" and asked else asked
     pair = Pair(layout, asked, answer, system, "\n\n".join(filter(None, (system, plain))))
-    if history := columns.get("history"):
+    if history := columns.take("history"):
         return _chat(_history(history) + pair.as_chat().messages[bool(system) :], columns, layout)
     return pair
 
 
 def _history(value: Any) -> list[Message]:
-    exchanges = _parsed(value, "history")
+    exchanges = as_list(value, "history")
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
         raise BadRecord("has a `history` that is not a list of [prompt, response] pairs")
     return [
@@ -227,26 +240,27 @@ def _history(value: Any) -> list[Message]:
     ]
 
 
-def _chat(messages: list[Message], columns: Record, layout: str) -> Chat:
-    system = _joined(_SYSTEM, columns)
-    if system and all(message["role"] != "system" for message in messages):
+def _chat(messages: list[Message], columns: Columns, layout: str) -> Chat:
+    systems = [message["content"] for message in messages if message["role"] == "system"]
+    names = (name for name in _SYSTEM if not systems or columns.get(name) in systems)
+    if (system := _joined(names, columns)) and not systems:
         messages = [{"role": "system", "content": system}, *messages]
-    tools = _parsed(columns.get("tools"), "tools")
+    tools = as_list(columns.take("tools"), "tools")
     return Chat("ShareGPT" if layout == "conversations" else layout, messages, tools or None)
 
 
-def _parsed(value: Any, column: str) -> list[Any]:
-    """A list, which a CSV cell holds as JSON or, when pandas wrote it, as Python."""
-    if value is None or value == "":
+def parsed(value: Any) -> Any:
+    """What a cell holds as JSON or, when pandas wrote it, as Python. Anything else as it is."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value)
+    return value
+
+
+def as_list(value: Any, column: str) -> list[Any]:
+    if is_empty(value):
         return []
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                value = parse(value)
-                break
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    if not isinstance(value, list):
+    if not isinstance(value := parsed(value), list):
         raise BadRecord(
             f"has {_kind(value)} in `{column}`, where a list belongs",
             fix="write the list as JSON, or save the data as JSONL or Parquet",
@@ -255,14 +269,14 @@ def _parsed(value: Any, column: str) -> list[Any]:
 
 
 def _messages(value: Any, column: str) -> list[Message]:
-    return [_message(item, column) for item in _parsed(value, column)]
+    return [_message(item, column) for item in as_list(value, column)]
 
 
 def _message(item: Any, column: str) -> Message:
     if not isinstance(item, Mapping):
         raise BadRecord(f"has {_kind(item)} in `{column}`, where a message belongs")
     role, content = _first(("role", "from"), item), _first(("content", "value", "text"), item)
-    if not role or not (content or item.get("tool_calls")):
+    if not role or not (content or item.get("tool_calls") or item.get("function_call")):
         raise BadRecord(
             f"has a message with neither `role` and `content` nor `from` and `value`: "
             f"{columns_of(item)}"
@@ -274,14 +288,29 @@ def _message(item: Any, column: str) -> Message:
             fix="use the roles system, user (or human), assistant (or gpt) and tool",
         )
     extras = {key: value for key, value in item.items() if key not in (role, content)}
-    return {**extras, "role": _ROLES[speaker], "content": _content(content and item[content])}
+    said = content and item[content]
+    if _ROLES[speaker] in ("tool", "function_call") and _is_json(said):
+        said = json.dumps(said, ensure_ascii=False, default=str)
+    return {**extras, "role": _ROLES[speaker], "content": _content(said)}
+
+
+def _is_json(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, list) and not _are_parts(value))
+
+
+def _are_parts(value: list[Any]) -> bool:
+    return all(isinstance(part, Mapping) and part.get("text") is not None for part in value)
 
 
 def _content(value: Any) -> str:
     if not isinstance(value, list):
         return _text(value, "content")
-    if not all(isinstance(part, Mapping) and part.get("text") is not None for part in value):
+    if not _are_parts(value):
         raise BadRecord("has a message with a part that is not text")
+    if any(part.get("train") is False or part.get("weight") == 0 for part in value):
+        raise BadRecord(
+            "marks a part of a message as not to be trained on", fix="mark whole messages"
+        )
     return "".join(_text(part["text"], "content") for part in value)
 
 
@@ -300,29 +329,43 @@ def _kind(value: Any) -> str:
     return kinds.get(type(value), f"a value of type {type(value).__name__}")
 
 
-def _tokenized(columns: Record, dtype: str) -> Tokenized:
-    try:
-        pieces = [
-            _ids(turn[side], dtype)
-            for turn in columns.get("turns", [columns])
-            for side in ("input_ids", "labels")
-        ]
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise BadRecord("does not hold token ids in `input_ids` and `labels`") from None
-    if "turns" not in columns and (pieces[0] == pieces[1] or IGNORE in pieces[1]):
-        pieces = _pieces_of_aligned(*pieces)
+def _tokenized(columns: Columns, dtype: str) -> Tokenized:
+    if "turns" in columns:
+        sides = ("input_ids", "labels")
+        turns = columns.take("turns")
+        if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
+            raise BadRecord("has `turns` that are not a list of `input_ids` and `labels`")
+        pieces = [integers(turn.get(side), side, dtype) for turn in turns for side in sides]
+    else:
+        pieces = list(tokens_and_labels(columns, dtype))
+        if are_aligned(*pieces):
+            pieces = pieces_of_aligned(*pieces)
     if not all(0 <= min(piece) <= max(piece) < 2**31 for piece in pieces if piece):
         raise BadRecord("has a token id that is negative or too large")
     return Tokenized(pieces)
 
 
-def _ids(value: Any, dtype: str) -> list[int]:
-    array = np.frombuffer(value, dtype) if isinstance(value, bytes) else np.asarray(value, np.int64)
-    return [int(token) for token in array]
+def tokens_and_labels(columns: Columns, dtype: str) -> tuple[list[int], list[int]]:
+    tokens = integers(columns.take("input_ids"), "input_ids", dtype)
+    has_labels = "labels" in columns
+    return tokens, integers(columns.take("labels"), "labels", dtype) if has_labels else tokens
 
 
-def _pieces_of_aligned(tokens: list[int], labels: list[int]) -> list[list[int]]:
+def integers(value: Any, column: str, dtype: str) -> list[int]:
+    try:
+        is_raw = isinstance(value, bytes)
+        array = np.frombuffer(value, dtype) if is_raw else np.asarray(parsed(value), np.int64)
+        return [int(number) for number in array]
+    except (TypeError, ValueError, OverflowError):
+        raise BadRecord(f"does not hold a list of integers in `{column}`") from None
+
+
+def are_aligned(tokens: list[int], labels: list[int]) -> bool:
     """Hugging Face's `labels` mirror `input_ids`, where llm-foundry's are the response."""
+    return tokens == labels or IGNORE in labels
+
+
+def pieces_of_aligned(tokens: list[int], labels: list[int]) -> list[list[int]]:
     if len(tokens) != len(labels):
         raise BadRecord(f"has {len(tokens)} `input_ids` and {len(labels)} `labels`")
     runs = groupby(zip(tokens, labels, strict=True), key=lambda pair: pair[1] == IGNORE)

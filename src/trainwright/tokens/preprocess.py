@@ -5,14 +5,45 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean, format_list
+from trainwright.tokens.conventions import RECORD_FLAGS
 from trainwright.tokens.layouts import Record, alpaca_prompt
 
 Preprocess = Callable[[Record], Any]
+
+
+class Watched(dict[str, Any]):
+    """A record that knows which of its columns a function has not read."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self.unread = dict(record)
+
+    def __getitem__(self, name: str) -> Any:
+        self.unread.pop(name, None)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """With this, Python copies and unpacks it through `__getitem__`."""
+        return super().__iter__()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.unread.pop(name, None)
+        return super().get(name, default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.unread.pop(name, None)
+        return super().pop(name, *default)
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
 
 
 def _alpaca(record: Record) -> Record:
@@ -58,7 +89,11 @@ def load_preprocess(spec: str | Mapping[str, str] | None, folders: Sequence[str]
     if spec is None:
         return lambda record: record
     if not isinstance(spec, str):
-        return lambda record: {part: record[column] for part, column in spec.items()}
+        flags = [key for key in RECORD_FLAGS if key not in spec.values()]
+        return lambda record: {
+            **{key: record[key] for key in flags if key in record},
+            **{part: record[column] for part, column in spec.items()},
+        }
     if spec in BUILT_IN:
         return BUILT_IN[spec]
     module, _, function = spec.rpartition(":")

@@ -6,11 +6,13 @@ so it cannot go stale. Its tokens are a Megatron pair, which is read in pieces a
 
 from __future__ import annotations
 
+import json
 import sys
 import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
@@ -20,9 +22,12 @@ import numpy as np
 import xxhash
 
 from trainwright.data.formats.megatron import MegatronDataset, MegatronWriter
+from trainwright.findings import TrainwrightError
 from trainwright.findings.text import printable
+from trainwright.sources.left_out import Account, LeftOut
 from trainwright.tokens.cache import cached
-from trainwright.tokens.encode import Encoder, Script
+from trainwright.tokens.chat import Rendering, allowing
+from trainwright.tokens.encode import Encoded, Encoder
 from trainwright.tokens.example import Tokens
 from trainwright.tokens.layouts import Chat, Row
 from trainwright.train.batches.reader import source_name
@@ -30,7 +35,14 @@ from trainwright.train.batches.rows import Rows, blame
 
 T = TypeVar("T")
 
-_FORMAT = 2
+_FORMAT = 3
+_MOST_UNKNOWN = 0.01  # Of the characters.
+_FORMAT_1_FIELDS = {
+    "Chat": ("layout", "messages", "tools"),
+    "Pair": ("layout", "prompt", "response", "system", "plain_prompt"),
+    "Tokenized": ("pieces", "layout"),
+    "Document": ("text", "layout"),
+}
 _PROGRESS_EVERY_S = 10
 _CHARACTERS_AT_ONCE = 1 << 19
 _MANY_MESSAGES = 2000  # Finding each answer renders all that comes before it.
@@ -40,23 +52,42 @@ _MANY_CHARACTERS = 10_000_000  # A tokenizer takes some 350 bytes of memory a to
 class Corpus:
     """Sequences of marked tokens. A record gives one, or several, or none."""
 
+    digest: str
+    """Changes whenever the tokens or their marks do."""
+    left_out: list[LeftOut]
+    is_corrected: bool
+    """Whether a run whose data state has format 1 made other rows or tokens of these records."""
+    extends_template: bool
+    """Whether a record holds what the chat template has no place for."""
+
     def __init__(self, rows: Rows, encoder: Encoder) -> None:
         self.rows, self.encoder = rows, encoder
         self.layouts: dict[str, None] = {}
-        self.uses_template = self.calls_tools = False
+        self.uses_template = False
         self._files: list[tuple[int, str]] = []  # Each with the number of its first record.
         self._lines = array("q")
-        self.digest = self._survey()
-        self._open(cached(f"{_FORMAT} {self.digest} {encoder.fingerprint}", self._build))
+        content = self._survey()
+        self._open(cached(f"{_FORMAT} {content} {encoder.fingerprint}", self._build))
+        if self.uses_template and "strftime_now" in encoder.choices:
+            # The template writes the date, and tomorrow this is still the same data.
+            self.digest = xxhash.xxh3_128_hexdigest(f"{content} {encoder.choices}".encode())
+
+    @cached_property
+    def format_1_digest(self) -> str:
+        """What a data state of format 1 knows the records by. It reads them again."""
+        digest = xxhash.xxh3_128()
+        for row in self.rows.bare():
+            kind = type(row).__name__
+            fields = (f"{name}={getattr(row, name)!r}" for name in _FORMAT_1_FIELDS[kind])
+            digest.update(f"{kind}({', '.join(fields)})".encode())
+        return digest.hexdigest()
 
     @property
     def num_records(self) -> int:
         return len(self._lines)
 
     def name(self, sequence: int) -> str:
-        record = int(self.records[sequence])
-        _, file = self._files[bisect_right(self._files, record, key=itemgetter(0)) - 1]
-        return f"{file}:{self._lines[record]}"
+        return self._place(int(self.records[sequence]))
 
     def marked(self, sequence: int) -> Tokens:
         return self.dataset.tokens(int(self._starts[sequence]), int(self.lengths[sequence]))
@@ -65,6 +96,10 @@ class Corpus:
         """These records, read again."""
         head = islice(self.rows, max(records, default=-1) + 1)
         return [row for number, (row, _, _) in enumerate(head) if number in records]
+
+    def _place(self, record: int) -> str:
+        _, file = self._files[bisect_right(self._files, record, key=itemgetter(0)) - 1]
+        return f"{file}:{self._lines[record]}"
 
     def _survey(self) -> str:
         """Check every record, note where it is, and return a hash of what they all say."""
@@ -75,8 +110,7 @@ class Corpus:
             self._lines.append(line)
             self.layouts[row.layout] = None
             self.uses_template = self.uses_template or isinstance(self.encoder.styled(row), Chat)
-            self.calls_tools = self.calls_tools or (isinstance(row, Chat) and row.calls_tools)
-            digest.update(repr(row).encode())
+            digest.update(repr([*vars(row).values()]).encode())
         return digest.hexdigest()
 
     def _open(self, folder: Path) -> None:
@@ -85,20 +119,43 @@ class Corpus:
         self.dataset = MegatronDataset(folder / "tokens")
         self.lengths = self.dataset.lengths(0, len(self.dataset))
         self._starts = self.dataset.starts(0, len(self.dataset))
+        summary = json.loads((folder / "summary.json").read_text())
+        self.digest, self.extends_template = summary["digest"], summary["is_extended"]
+        self.is_corrected = self.rows.is_corrected or summary["is_corrected"]
+        account = Account(self.rows.left_out)
+        for what, count, why, records in summary["left_out"]:
+            places = (self._place(int(record)) for record in records.split(", "))
+            account.add(LeftOut(what, count, why, ", ".join(places)))
+        self.left_out = list(account)
 
     def _build(self, folder: Path) -> None:
-        records, loss_tokens = array("q"), array("q")
+        records, loss_tokens, summary = array("q"), array("q"), _Summary()
         writer = MegatronWriter(folder / "tokens", np.int32)
         try:
-            for record, sequences in self._with_progress(self._encoded()):
-                for marked in sequences:
+            for record, encoded in self._with_progress(self._encoded()):
+                trained = list(map(count_trained, encoded.sequences))
+                summary.add(record, encoded, trained)
+                for marked in encoded.sequences:
                     writer.write(marked)
                     records.append(record)
-                    loss_tokens.append(count_trained(marked))
+                loss_tokens.extend(trained)
+            self._require_known(summary)
             writer.finish()
             np.savez(folder / "sequences.npz", records=records, loss_tokens=loss_tokens)
+            (folder / "summary.json").write_text(summary.as_json())
         finally:
             writer.close()
+
+    def _require_known(self, summary: _Summary) -> None:
+        share, allowed = summary.unknown / max(summary.characters, 1), self.encoder.leave_out
+        if share > _MOST_UNKNOWN and "characters" not in allowed:
+            raise TrainwrightError(
+                f"the tokenizer has no token for {share:.0%} of the characters of "
+                f"{source_name(self.rows.source)}, as at {self._place(summary.worst[1])}",
+                cause="input-invalid",
+                fix="choose a model whose tokenizer knows this text, or train without them: "
+                + allowing("characters", allowed),
+            )
 
     def _with_progress(self, records: Iterator[T]) -> Iterator[tuple[int, T]]:
         name, due = printable(source_name(self.rows.source)), time.monotonic() + _PROGRESS_EVERY_S
@@ -108,25 +165,59 @@ class Corpus:
                 print(f"tokenizing {name}: {number:,} of {self.num_records:,}", file=sys.stderr)
             yield number, record
 
-    def _encoded(self) -> Iterator[list[Tokens]]:
-        pending: list[tuple[Row, list[Script]]] = []
+    def _encoded(self) -> Iterator[Encoded]:
+        pending: list[tuple[Row, Rendering]] = []
         characters = 0
         for row, file, line in self.rows:
             row = self.encoder.styled(row)
             if isinstance(row, Chat) and len(row.messages) > _MANY_MESSAGES:
                 _warn_of_size(file, line, f"{len(row.messages):,} messages, and may take minutes")
             with blame(file, line):
-                scripts = self.encoder.scripts(row)
-            sizes = [sum(map(len, script)) for script in scripts]
+                rendering = self.encoder.render(row)
+            sizes = [sum(map(len, script)) for script in rendering.scripts]
             if (most := max(sizes, default=0)) > _MANY_CHARACTERS:
                 _warn_of_size(file, line, f"{most:,} characters, and may take gigabytes")
-            pending.append((row, scripts))
+            pending.append((row, rendering))
             # A record costs something even when it has no text.
             characters += 256 + sum(sizes)
             if characters > _CHARACTERS_AT_ONCE:
                 yield from self.encoder.encode(pending)
                 pending, characters = [], 0
         yield from self.encoder.encode(pending)
+
+
+class _Summary:
+    """What is learned while tokenizing. A record goes by its number, since its file may move."""
+
+    def __init__(self) -> None:
+        self._digest, self._account = xxhash.xxh3_128(), Account()
+        self._is_extended = self._is_corrected = False
+        self.characters = self.unknown = 0
+        self.worst = (0, 0)
+        """The most unknown characters in a record, and its number."""
+
+    def add(self, record: int, encoded: Encoded, trained: list[int]) -> None:
+        sequences, rendering, unknown = encoded
+        self._digest.update(repr([len(marked) for marked in sequences]).encode())
+        for marked in sequences:
+            self._digest.update(marked.astype("<i4").tobytes())
+        self._is_extended |= rendering.is_extended
+        self._is_corrected |= rendering.is_corrected
+        self.characters += sum(len(piece) for script in rendering.scripts for piece in script)
+        self.unknown += unknown
+        if unknown > self.worst[0]:
+            self.worst = unknown, record
+        rendering.leave("characters", "the tokenizer has no token for them", unknown)
+        why = "their text, prompt or response is empty, or no answer in them is to be trained on"
+        rendering.leave("records", why, not any(trained))
+        for entry in rendering.left_out:
+            self._account.add(entry._replace(example=str(record)))
+
+    def as_json(self) -> str:
+        flags = {"is_extended": self._is_extended, "is_corrected": self._is_corrected}
+        return json.dumps(
+            {"digest": self._digest.hexdigest(), "left_out": list(self._account), **flags}
+        )
 
 
 def count_trained(marked: Tokens) -> int:

@@ -16,7 +16,6 @@ import numpy as np
 
 from trainwright.data.sampling.order import Shuffle
 from trainwright.data.sampling.ranks import Ranks
-from trainwright.tokens.chat import CHATML
 from trainwright.tokens.example import Example, Ids, require_known_tokens
 from trainwright.train.batches.batch import Batch, collate
 from trainwright.train.batches.identity import FORMAT
@@ -61,8 +60,8 @@ class Feed:
         self.steps_per_epoch = splits.steps_per_epoch
         self.packable, self.longest = splits.is_uneven, splits.longest
         self._shuffle = self._new_shuffle() if state is None else self._resumed_shuffle(state)
-        if tokenizer is not None and splits.uses_template and not tokenizer.chat_template:
-            tokenizer.chat_template = CHATML
+        if splits.encoder and splits.uses_template:
+            splits.encoder.keep_template(any(e.corpus.extends_template for e in splits.finetuning))
 
     def state(self) -> dict[str, Any]:
         """The same at every step and on every rank."""

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from trainwright.findings.text import format_list
+from trainwright.findings import TrainwrightError
+from trainwright.findings.text import counted, format_list
+from trainwright.sources.left_out import LeftOut
 from trainwright.tokens.encode import unmarked
 from trainwright.tokens.example import Example, Ids, Tokens
 from trainwright.train.batches.corpus import Corpus, count_trained
 from trainwright.train.batches.reader import Reader, Selection
+
+_MOST_LOST = 0.01  # Of the trained tokens, or of the examples.
 
 
 class Examples(Reader):
@@ -28,6 +34,33 @@ class Examples(Reader):
         """Records that lost tokens and are still trained on."""
         self.fully_masked = corpus.num_records - len(np.unique(corpus.records[self.usable]))
         """Records with no token to train on, which are left out."""
+        self.is_corrected = corpus.is_corrected
+        self._lost = corpus.loss_tokens - self._loss_tokens
+        cut = np.where(is_long, corpus.lengths - np.where(self._loss_tokens, seq_len, 0), 0)
+        self._emptied = (self._lost > 0) & (self._loss_tokens == 0)
+        self.left_out = [
+            *corpus.left_out,
+            *self._entry("tokens of answers", self._lost, "they do not fit in data.seq_len"),
+            *self._entry("tokens of prompts", cut - self._lost, "their answers are cut off"),
+            *self._entry("examples", self._emptied, "their prompt alone fills data.seq_len"),
+        ]
+
+    def require_whole(self, name: str) -> None:
+        """Refuse to lose more than a small share of the answers to cutting."""
+        corpus, lost = self.corpus, int(self._lost.sum())
+        share = lost / max(int(corpus.loss_tokens.sum()), 1)
+        emptied = int(self._emptied.sum())
+        if max(share, emptied / max(len(corpus.lengths), 1)) <= _MOST_LOST:
+            return
+        longest = int(np.argmax(np.where(self._lost, corpus.lengths, 0)))
+        whole = f", and the whole answer of {counted(emptied, 'example')}" if emptied else ""
+        raise TrainwrightError(
+            f"cutting {name} to {self._seq_len:,} tokens loses {share:.1%} of the tokens to train "
+            f"on{whole}; the longest example is at {corpus.name(longest)}",
+            cause="input-invalid",
+            fix=f"set data.seq_len={corpus.lengths[longest]} if the model takes that many, shorten "
+            "the long records, or accept the loss with data.overlong=cut",
+        )
 
     def read(self, ids: Ids) -> list[Example]:
         return [self._example(sequence) for sequence in ids.tolist()]
@@ -42,13 +75,10 @@ class Examples(Reader):
     def mean_tokens(self, ids: Selection) -> tuple[float, float]:
         return float(self._lengths[ids].mean()), float(self._loss_tokens[ids].mean())
 
-    def notes(self) -> list[str]:
-        if self.corpus.calls_tools and self.corpus.encoder.template.drops_tool_calls:
-            return [
-                "the chat template leaves out its tool calls, so the model learns to skip them; "
-                "one that writes them can be set as tokenizer.options.chat_template"
-            ]
-        return []
+    def _entry(self, what: str, counts: Any, why: str) -> list[LeftOut]:
+        """`counts` has one for each sequence."""
+        places = dict.fromkeys(map(self.corpus.name, np.flatnonzero(counts)[:3].tolist()))
+        return [LeftOut(what, int(counts.sum()), why, ", ".join(places))] if places else []
 
     def _example(self, sequence: int) -> Example:
         marked = self._cut(sequence)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainwright.findings import TrainwrightError
@@ -27,7 +27,8 @@ class Identity:
     """Of each training source."""
 
     data: list[dict[str, Any]]
-    format_1: list[str]
+    format_1: Callable[[], list[str]] = field(compare=False, repr=False)
+    """It reads finetuning records again, so it is called only for a state of that format."""
     is_corrected: bool
     """Format 1 made other samples of this data."""
     is_comparable: bool
@@ -40,7 +41,7 @@ class Identity:
         records = [reader for reader in readers if isinstance(reader, Examples)]
         return cls(
             [{"data": p.reader.identity, "samples": len(p), **p.reader.hashes} for p in parts],
-            [r.corpus.digest if isinstance(r, Examples) else r.identity for r in readers],
+            lambda: [r.corpus.format_1_digest if isinstance(r, Examples) else r.identity for r in readers],
             is_corrected=has_other_files or any(reader.is_corrected for reader in readers),
             is_comparable=all(map(_is_read_as_ever, sources.train))
             and not (has_other_files or any(reader.is_corrected for reader in records)),
@@ -53,9 +54,9 @@ class Identity:
         if state["format"] > 1:
             if len(saved) == len(self.data) and all(map(_agree, saved, self.data)):
                 return None
-        elif saved == self.format_1 and not self.is_corrected:
+        elif saved == self.format_1() and not self.is_corrected:
             return None
-        elif saved == self.format_1 or not self.is_comparable:
+        elif saved == self.format_1() or not self.is_comparable:
             return (
                 "the trainwright that saved the checkpoint read this data differently; the run "
                 "goes on from its step, weights and optimizer with the corrected data, so its "

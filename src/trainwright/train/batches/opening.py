@@ -94,7 +94,8 @@ def _pretraining_reader(
     dataset = store.dataset if isinstance(store, Corpus) else store
     windows = _windows(source, dataset, seq_len, config.data, encoder)
     if isinstance(store, Corpus):
-        windows.left_out = [*store.rows.left_out, *windows.left_out]
+        windows.left_out = [*store.left_out, *windows.left_out]
+        windows.is_corrected |= store.is_corrected
     return windows
 
 

@@ -62,8 +62,8 @@ def _ask(encoder: Encoder, row: Row) -> Question | None:
     match row:
         case Chat(_, messages) if answers := answer_indices(row):
             index = answers[-1]
-            tokens = encoder.tokens(encoder.template.prompt(row, index))
-            text, expected = messages[index - 1]["content"], messages[index]["content"]
+            prompt, expected = encoder.template.exchange(row, index)
+            text, tokens = messages[index - 1]["content"], encoder.tokens(prompt)
         case Pair():
             text, expected, tokens = row.prompt, row.response, encoder.plain(row.plain_prompt)
         case Tokenized([tokens, response, *_]):

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -14,50 +15,112 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean
 from trainwright.sources.files import format_of
 from trainwright.sources.left_out import Account, LeftOut
+from trainwright.tokens.conventions import flag_against, honour
 from trainwright.tokens.layouts import (
+    IN_CELLS,
     BadRecord,
-    Doubt,
+    Columns,
     Record,
     Row,
     columns_of,
     document,
-    doubt_about,
+    is_empty,
     recognise,
 )
-from trainwright.tokens.preprocess import BUILT_IN, load_preprocess
+from trainwright.tokens.preprocess import BUILT_IN, Watched, load_preprocess
 from trainwright.train.batches.sources import source_records
 from trainwright.train.config.schema import Config, Source
+
+_FREE_MAPS = ("tool_calls", "function_call", "tools", "functions", "chat_template_kwargs")
+_format_of = lru_cache(maxsize=1)(format_of)
 
 
 class Rows:
     """Each iteration reads the source again, and gives `(row, file, line)`."""
 
     def __init__(self, source: Source, config: Config, *, as_text: bool = False) -> None:
-        self.source, self._data, self._as_text = source, config.data, as_text
+        self.source, self._as_text = source, as_text
         is_plain = config.data.prompt_style == "plain"
         built_in = source.path if is_plain and source.path in BUILT_IN else None
-        self._preprocess = load_preprocess(source.preprocess or built_in, config.import_paths)
+        self._spec = source.preprocess or built_in
+        self._preprocess = load_preprocess(self._spec, config.import_paths)
+        self._dtype = config.data.token_dtype or "int64"
         self.left_out = Account()  # By the latest iteration.
-        self.doubts: dict[Doubt, str] = {}  # Each with the first record read that raised it.
+        self.is_corrected = False
+        """Whether a row that was read is other than `bare` gives it."""
 
     def __iter__(self) -> Iterator[tuple[Row, str, int]]:
         self.left_out = Account()
+        for fields, unread, file, line in self._records(self.left_out):
+            left_out: list[LeftOut] = []
+            with blame(file, line):
+                row = self._row(fields, unread, file, left_out)
+            for entry in left_out:
+                if entry.count:
+                    self.left_out.add(entry._replace(example=f"{file}:{line}"))
+            if row is not None:
+                yield row, file, line
+
+    def bare(self) -> Iterator[Row]:
+        """Each record's layout alone, by which a data state of format 1 knows it."""
+        for fields, _, file, line in self._records(Account()):
+            with blame(file, line):
+                yield self._bare(Columns(fields), in_cells=_format_of(file) == "csv")
+
+    def _records(self, account: Account) -> Iterator[tuple[Record, list[str], str, int]]:
+        """Preprocessed, each with the columns that preprocessing did not read."""
         with _same_random_numbers():
             for item in source_records(self.source):
                 if isinstance(item, LeftOut):
-                    self.left_out.add(item)
+                    account.add(item)
                     continue
                 record, file, line = item
+                if self._spec is None:
+                    yield record, [], file, line
+                    continue
                 with blame(file, line):
-                    row = self._row(fields := self._preprocessed(record), file)
-                if not self._as_text and (doubt := doubt_about(fields, row)):
-                    self.doubts.setdefault(doubt, f"{file}:{line}")
-                yield row, file, line
+                    fields = self._preprocessed(watched := Watched(record))
+                unread = {} if fields is watched else watched.unread
+                yield fields, [k for k, v in unread.items() if not is_empty(v)], file, line
 
-    def _row(self, record: Record, file: str) -> Row:
+    def _row(
+        self, fields: Record, unread: list[str], file: str, left_out: list[LeftOut]
+    ) -> Row | None:
+        kind = _format_of(file)
+        if self.source.format == "datasets" or kind in ("parquet", "arrow"):
+            fields = self._unpadded(fields)
+        columns = Columns(fields)
+        if key := flag_against(columns, as_text=self._as_text):
+            self.is_corrected = True
+            left_out.append(LeftOut("records", 1, f"their `{key}` is false", ""))
+            return None
+        bare = self._bare(columns)
+        row = honour(bare, columns, self._dtype, left_out)
+        self.is_corrected |= row != bare or (row.layout == IN_CELLS and kind != "csv")
+        for names, why in (
+            (unread, "preprocessing does not read it"),
+            (columns.unused(), f"the layout `{row.layout}` has no use for it"),
+        ):
+            for name in names:
+                left_out.append(LeftOut(f"values of the column {str(name)[:40]!r}", 1, why, ""))
+        return row
+
+    def _bare(self, columns: Columns, in_cells: bool = True) -> Row:
         if self._as_text:
-            return document(record)
-        return recognise(record, self._data.token_dtype or "int64", is_csv=_is_csv(file))
+            return document(columns)
+        return recognise(columns, self._dtype, in_cells=in_cells)
+
+    def _unpadded(self, value: Any, is_free: bool = False) -> Any:
+        """In a column of maps, Arrow gives each the keys of all the others, as nulls."""
+        if isinstance(value, list) and value and isinstance(value[0], tuple) and is_free:
+            value, self.is_corrected = dict(value), True  # Its own type for maps.
+        if isinstance(value, list) and value and isinstance(value[0], Mapping | list):
+            return [self._unpadded(item, is_free) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        kept = {key: item for key, item in value.items() if item is not None or not is_free}
+        self.is_corrected |= len(kept) < len(value)
+        return {k: self._unpadded(v, is_free or k in _FREE_MAPS) for k, v in kept.items()}
 
     def _preprocessed(self, record: Record) -> Record:
         try:
@@ -81,11 +144,6 @@ class Rows:
                 fix="have the function return a dict with `prompt` and `response`, or `messages`",
             )
         return result
-
-
-@lru_cache(maxsize=1)
-def _is_csv(file: str) -> bool:
-    return format_of(file) == "csv"
 
 
 @contextmanager

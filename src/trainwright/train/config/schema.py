@@ -25,6 +25,7 @@ from trainwright.train.config.values import (
 )
 
 Dtype = Literal["fp32", "bf16", "fp16"]
+Loss = Literal["tool_calls", "tools", "reasoning", "messages", "characters"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +161,8 @@ class Data:
     # plain: each alone, joined with nothing, then EOS. auto: chat if there is a template.
     prompt_style: Literal["auto", "chat", "plain"] = "auto"
     # What the chat template or the tokenizer may drop from a record without stopping the run.
-    leave_out: tuple[Literal["tool_calls", "tools", "reasoning", "messages"], ...] = ()
+    # The template is then given no place for `tool_calls`, `tools` or `reasoning`.
+    leave_out: tuple[Loss, ...] = ()
     # A step takes int(batch.size * this) examples. auto: as many as fill batch.size rows.
     packing_ratio: Positive | Literal["auto"] = 1.0
 
