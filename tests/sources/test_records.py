@@ -17,12 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainwright.findings import TrainwrightError
-<<<<<<< HEAD
-from trainwright.sources.records import Reading, Record, find_files, read_records, streams
-=======
 from trainwright.sources.parts import File, records_of
 from trainwright.sources.records import Reading, Record, streams
->>>>>>> 0a13f76 (Resolve sources in one place, and account for what is not used)
 from trainwright.sources.records import json as json_records
 
 ROWS = [
@@ -275,30 +271,4 @@ def test_other_columns_are_not_decoded(tmp_path, write):
     never = pyarrow.array([2**62], pyarrow.timestamp("ms"))
     path = tmp_path / ("a.arrow" if write is pyarrow.feather.write_feather else "a.parquet")
     write(pyarrow.table({"text": ["a"], "expires": never}), path)
-<<<<<<< HEAD
-    unread, record = read_records(path, Reading(("text",), True))
-    assert (unread.what, unread.count) == ("values of the column 'expires'", 1)
-    assert record.fields == {"text": "a"}
-
-
-def test_shards_are_no_documents_even_under_a_merged_index(tmp_path):
-    write_numbers(tmp_path / "parts/0")
-    merge_index(tmp_path / "parts")
-    with pytest.raises(TrainwrightError, match="holds MDS shards"):
-        find_files(tmp_path)
-    (tmp_path / "index.json").write_text(JSONL)
-    assert find_files(tmp_path) == [str(tmp_path / "index.json")]
-
-
-def test_nothing_to_read_is_an_error(tmp_path):
-    (tmp_path / "corpus.bin").touch()
-    for source, complaint in [
-        (tmp_path, "holds no .txt"),
-        (tmp_path / "*.txt", "no file matches"),
-        (tmp_path / "corpus.bim", "did you mean corpus.bin"),
-    ]:
-        with pytest.raises(TrainwrightError, match=complaint):
-            find_files(source)
-=======
     assert [r.fields for r in read_records(path, Reading(("text",), True))] == [{"text": "a"}]
->>>>>>> 0a13f76 (Resolve sources in one place, and account for what is not used)

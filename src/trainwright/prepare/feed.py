@@ -113,8 +113,6 @@ class Feed:
                 continue
             if isinstance(item, Passage):
                 yield Passage(item.text) if self._divides_files else item
-            elif isinstance(item, LeftOut):
-                continue
             elif isinstance(item, BadRecord):
                 yield item
             elif isinstance(text := _text_of(item, key), BadRecord):

@@ -12,8 +12,9 @@ from typing import Protocol
 
 from trainwright.sources.files import format_of
 from trainwright.sources.left_out import Account, LeftOut
-from trainwright.sources.parts import Download, Item, Part
+from trainwright.sources.parts import Download, Part
 from trainwright.sources.records.model import Reading
+from trainwright.sources.records.reader import Item
 from trainwright.sources.splits import SPLITS, TRAIN, marked_split, split_of
 
 

@@ -14,7 +14,7 @@ from trainwright.findings.errors import require_extra
 from trainwright.sources.documents import of_other_split
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.parts import Part
-from trainwright.sources.records.model import Reading, Record
+from trainwright.sources.records.model import Reading, Record, unused_column
 from trainwright.sources.splits import ALL, canonical
 from trainwright.storage.hashing import fingerprint
 
@@ -120,7 +120,7 @@ class _Rows:
                     number += 1
                     yield Record(dict(zip(batch, values, strict=True)), self.name, number)
         for name in unread:
-            yield LeftOut(f"values of the column {name!r}", number, "it is not read", self.name)
+            yield unused_column(name, number, self.name)
 
     def bytes_read(self) -> int:
         return 0

@@ -14,12 +14,10 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.text import mask_secrets
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record
-from trainwright.sources.records.reader import reported, scan
+from trainwright.sources.records.reader import Item, reported, scan
 from trainwright.storage.files import scratch_folder
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.remote import Remote
-
-Item = Record | Passage | BadRecord | LeftOut
 
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)\b", re.I)
 

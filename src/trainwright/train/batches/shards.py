@@ -19,6 +19,7 @@ from trainwright.data.stream import Stream, open_stream
 from trainwright.findings import TrainwrightError
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records import Record
+from trainwright.sources.records.model import unused_column
 from trainwright.storage.files import explained
 from trainwright.storage.hashing import fingerprint
 from trainwright.tokens.cache import cached
@@ -80,8 +81,7 @@ class Shards:
 
     def unread_columns(self, read: str) -> list[LeftOut]:
         names = (name for name in self.stored.encodings if name != read)
-        why = f"pretraining reads `{read}` alone"
-        return [LeftOut(f"values of the column {n!r}", len(self), why, self.name) for n in names]
+        return [unused_column(name, len(self), self.name) for name in names]
 
     @cached_property
     def holds_text(self) -> bool:
