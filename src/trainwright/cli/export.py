@@ -9,17 +9,18 @@ The tokenizer is included, and a LoRA adapter is merged unless --adapter is give
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
-from pathlib import Path
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import require_extra
 from trainwright.findings.text import printable
+from trainwright.storage.location import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder")
-    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("checkpoint", help="a checkpoint, or a run's folder")
+    parser.add_argument("out", help="a new or empty folder")
     parser.add_argument(
         "--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32"
     )
@@ -32,12 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    source, out = local_path(args.checkpoint, "CHECKPOINT"), local_path(args.out, "OUT")
     require_extra("train", "export", "torch", "transformers", "safetensors", "xxhash")
     from trainwright.train.checkpoint.folder import latest_checkpoint, refuse_damaged
     from trainwright.train.checkpoint.manifest import find_damage
     from trainwright.train.checkpoint.state import MODEL_FILES, RunState
 
-    checkpoint = latest_checkpoint(args.checkpoint)
+    checkpoint = latest_checkpoint(source)
     refuse_damaged(checkpoint, find_damage(checkpoint))
     if any(checkpoint.glob(f"{MODEL_FILES}/*.py")) and not args.trust_remote_code:
         raise TrainwrightError(
@@ -58,6 +60,11 @@ def main(args: argparse.Namespace) -> int:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     trusted = args.trust_remote_code
-    export(checkpoint, args.out, dtype=args.dtype, merge_lora=not args.adapter, trusted=trusted)
-    print(printable(f"exported {checkpoint} to {args.out}"))
+    # As an exception, SIGTERM lets the export remove its draft.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        export(checkpoint, out, dtype=args.dtype, merge_lora=not args.adapter, trusted=trusted)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    print(printable(f"exported {checkpoint} to {out}"))
     return 0

@@ -11,21 +11,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import cached_file
 
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import from_os_error
 from trainwright.findings.text import format_bytes
-from trainwright.train.checkpoint.load import load_weights, model_tensors
+from trainwright.tokens.tokenizer import HUB_SECRETS
+from trainwright.train.checkpoint.load import MODEL, load_weights, model_tensors, stored_shapes
 from trainwright.train.checkpoint.state import MODEL_FILES, RunState
 from trainwright.train.config.schema import Dtype
+from trainwright.train.drafts import draft_for, is_staging, publish, writing
 from trainwright.train.engine.precision import DTYPES
-from trainwright.train.model.architecture import head_of, skeleton
+from trainwright.train.model.architecture import as_ids, head_of, skeleton
 from trainwright.train.model.build import Built, load_pretrained
 from trainwright.train.model.hub import fetching
 from trainwright.train.model.init import allocate
-from trainwright.train.model.lora import attach
+from trainwright.train.model.lora import attach, frozen_vocabulary, save_adapter
+from trainwright.train.model.new_tokens import TOKENS, add_rows, merge_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -33,6 +42,10 @@ if TYPE_CHECKING:
 _RECORD = "trainwright.json"
 _VERSION = 1
 _ADAPTER = "adapter"
+_PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "audio_tokenizer_config.json",
+)
 
 
 def model_files(
@@ -40,7 +53,7 @@ def model_files(
 ) -> dict[str, bytes]:
     """What a checkpoint has to hold, besides tensors, for `export` to need nothing else."""
     model = built.model
-    with tempfile.TemporaryDirectory() as name:
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as name:
         folder = Path(name) / MODEL_FILES
         folder.mkdir()
         if model._auto_class:  # Remote code.
@@ -49,6 +62,7 @@ def model_files(
         _generation_config(model, stop_tokens).to_json_file(folder / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        _add_processor(folder, model.config, model.name_or_path, built.revision)
         if built.adapter:
             built.adapter.save_pretrained(str(folder / _ADAPTER))
         files = filter(Path.is_file, folder.rglob("*"))
@@ -60,24 +74,16 @@ def export(checkpoint: Path, out: Path, *, dtype: Dtype, merge_lora: bool, trust
 
     A model's own code runs only if `trusted`, whatever the checkpoint's config says.
     """
-    earlier = replaceable_files(out, checkpoint.parent)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        # Within `out` if it exists, since that may be a mount of its own.
-        beside = out if out.is_dir() else out.parent
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=beside) as staging:
-            draft = Path(staging) / "model"
-            draft.mkdir()
-            _write(checkpoint, draft, DTYPES[dtype], merge_lora, trusted)
-            _record(draft, checkpoint, out)
-            _publish(draft, out, earlier)
-    except OSError as error:
-        raise from_os_error(OSError(error.errno, error.strerror, out), "write to") from error
+    replaceable_files(out, checkpoint.parent)
+    with writing(out), draft_for(out) as draft:
+        _write(checkpoint, draft, DTYPES[dtype], merge_lora, trusted)
+        _record(draft, checkpoint, out)
+        publish(draft, out, earlier=replaceable_files(out, checkpoint.parent), record=_RECORD)
 
 
 def replaceable_files(out: Path, checkpoints: Path) -> list[str]:
     """Those of this run's earlier export. Refuses a folder that holds anything else instead."""
-    if not out.exists() or (out.is_dir() and all(p.match(".export-*") for p in out.iterdir())):
+    if not out.exists() or (out.is_dir() and all(map(is_staging, out.iterdir()))):
         return []
     try:
         record = json.loads((out / _RECORD).read_bytes())
@@ -104,15 +110,54 @@ def require_standalone(base_model: object) -> None:
 
 
 def _generation_config(model: PreTrainedModel, stop_tokens: Sequence[int]) -> GenerationConfig:
-    """The model's own, which now also stops where training taught it to."""
+    """The model's own, which also stops where training taught it to."""
     own = getattr(model, "generation_config", None) or GenerationConfig.from_dict({})
     generation = GenerationConfig.from_dict(own.to_dict())
-    ends = generation.eos_token_id
-    ends = [ends] if isinstance(ends, int) else list(ends or ())
+    ends = as_ids(generation.eos_token_id)
     if added := [token for token in stop_tokens if token not in ends]:
         generation.eos_token_id = [*ends, *added]
     generation._from_model_config = False  # Or transformers derives it from config.json again.
     return generation
+
+
+def _add_processor(
+    folder: Path, architecture: PreTrainedConfig, name: str | None, revision: str | None
+) -> None:
+    """The files by which `AutoProcessor` prepares a multimodal model's images and sound."""
+    is_composite = architecture.sub_configs or hasattr(architecture, "auto_map")
+    if not name or not (is_composite or os.path.isdir(name)):
+        return
+    pending = [*_PROCESSOR_FILES]
+    if not (folder / "chat_template.jinja").exists():  # Else these would hide the one trained with.
+        pending += ["chat_template.jinja", "chat_template.json"]
+    for file in pending:
+        if (folder / file).exists():
+            continue
+        try:
+            source = cached_file(name, file, revision=revision)
+        except OSError:  # The model has no such file.
+            continue
+        if source:
+            shutil.copyfile(source, folder / file)
+        if source and file in _PROCESSOR_FILES:
+            classes = json.loads(Path(source).read_bytes()).get("auto_map", {}).values()
+            pending += [f"{own.partition('.')[0]}.py" for own in classes if "/" not in own]
+
+
+def _remove_secrets(folder: Path) -> None:
+    """The tokenizer in a checkpoint of format version 1 may have been saved with a hub token."""
+    if not (path := folder / "tokenizer_config.json").exists():
+        return
+    settings = json.loads(path.read_bytes())
+    if not (secrets := [settings.pop(name) for name in HUB_SECRETS if name in settings]):
+        return
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    for file in folder.glob("*token*.json"):  # `use_auth_token` became a special token too.
+        text = file.read_text(encoding="utf-8")
+        for secret in secrets:
+            if secret and isinstance(secret, str):
+                text = text.replace(json.dumps(secret), '"<|unused|>"')
+        file.write_text(text, encoding="utf-8")
 
 
 def _write(
@@ -126,9 +171,16 @@ def _write(
     # An adapter is merged in fp32, and only the sum is rounded.
     model = _base(files, state, torch.float32 if has_adapter else dtype, trusted)
     adapted = attach(model, _adapter_settings(files, state)) if has_adapter else None
-    load_weights(checkpoint, model_tensors(model), partial=state.base_model is not None)
+    stored = stored_shapes(checkpoint, MODEL)
+    new_tokens = next((shape[0] for key, shape in stored.items() if key.endswith(TOKENS)), 0)
+    add_rows(model, [0] * new_tokens)  # The checkpoint says which they are.
+    tensors = model_tensors(model)
+    load_weights(checkpoint, tensors, partial=state.base_model is not None)
+    merge_rows(model)
     if adapted and not merge_lora:
-        adapted.to(dtype).save_pretrained(str(draft), save_embedding_layers=False)
+        frozen = set(frozen_vocabulary(adapted).values())
+        has_changed = new_tokens > 0 or any(tensors[key] in frozen for key in stored)
+        save_adapter(adapted.to(dtype), draft, with_vocabulary=has_changed)
     else:
         if adapted:
             _merge(adapted, model)
@@ -139,15 +191,23 @@ def _write(
     shutil.copytree(
         files, draft, ignore=shutil.ignore_patterns("config.json", _ADAPTER), dirs_exist_ok=True
     )
+    _remove_secrets(draft)
+    # Checkpoints of format version 1 have no processor.
+    _add_processor(draft, model.config, state.config.model.name, state.config.model.revision)
 
 
 def _base(files: Path, state: RunState, dtype: torch.dtype, trusted: bool) -> PreTrainedModel:
     with fetching(str(files)):
         architecture = AutoConfig.from_pretrained(files, trust_remote_code=trusted)
     if base := state.base_model:
+        text = architecture.get_text_config()
+        rows = text.vocab_size
+        text.vocab_size = base.get("vocab_size", rows)
         model = load_pretrained(
             base["name"], architecture, revision=base["revision"], trust_remote_code=trusted
         )
+        if "vocab_size" in base:
+            model.resize_token_embeddings(rows, mean_resizing=False)
     else:
         model = skeleton(architecture, trust_remote_code=trusted)
     model.to(dtype)
@@ -202,14 +262,3 @@ def _record(draft: Path, checkpoint: Path, out: Path) -> None:
     (draft / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     for path in draft.glob("*.safetensors"):  # Written for their owner alone, whatever the umask.
         shutil.copymode(draft / _RECORD, path)
-
-
-def _publish(draft: Path, out: Path, earlier: list[str]) -> None:
-    if not out.exists():
-        draft.rename(out)
-        return
-    for name in earlier:
-        (out / name).rename(draft.with_name(f"old-{name}"))
-    (draft / _RECORD).replace(out / _RECORD)  # First, so that a rerun can finish the rest.
-    for path in draft.iterdir():
-        path.replace(out / path.name)

@@ -1,6 +1,7 @@
 """Finetune a pretrained model, with and without LoRA, and load what is exported."""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -8,13 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
 from trainwright.cli.main import main
+from trainwright.storage.files import locked
+from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.batches.feed import Feed
 from trainwright.train.config.tokenizer import open_tokenizer
+from trainwright.train.export import _remove_secrets
 from trainwright.train.model import model_config
 
 LORA = {"rank": 4, "alpha": 64}
@@ -217,3 +221,69 @@ def test_export_refuses_clearly(lora_run, base, tmp_path, capsys):
     (checkpoint / "__0_0.distcp").write_bytes(b"")
     assert "__0_0.distcp has 0 bytes" in refusal(checkpoint, tmp_path / "new")
     assert not (tmp_path / "new").exists()
+    assert "s3://bucket/model is a URL" in refusal(lora_run[1], "s3://bucket/model")
+    assert "s3://bucket/run is a URL" in refusal("s3://bucket/run", tmp_path / "new")
+
+
+def test_export_removes_the_drafts_of_killed_exports_and_nothing_else(lora_run, tmp_path):
+    killed = ["out/.export-inside", ".export-beside"]
+    for name in (*killed, ".export-busy"):
+        (tmp_path / name / "model").mkdir(parents=True)
+    (tmp_path / ".export-mine/notes").mkdir(parents=True)
+
+    with locked(tmp_path / ".export-busy/lock"):
+        assert main(["export", str(lora_run[1]), str(tmp_path / "out")]) == 0
+
+    assert {path.name for path in tmp_path.rglob(".export-*")} == {".export-busy", ".export-mine"}
+
+
+def test_a_write_that_fails_is_an_error_and_leaves_the_earlier_export(lora_run, tmp_path, capsys):
+    command = ["export", str(lora_run[1]), str(tmp_path / "out")]
+    assert main(command) == 0
+    before = sorted(tmp_path.rglob("*"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        assert main(command) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert "File too large" in " ".join(capsys.readouterr().err.split())
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("option", ["token", "use_auth_token"])
+def test_a_hub_token_that_a_tokenizer_was_saved_with_is_removed(option, tmp_path):
+    backend = load_tokenizer("bytes").backend_tokenizer
+    TokenizersBackend(tokenizer_object=backend, **{option: "planted"}).save_pretrained(tmp_path)
+    assert "planted" in (tmp_path / "tokenizer_config.json").read_text()
+
+    _remove_secrets(tmp_path)
+
+    assert not any("planted" in path.read_text() for path in tmp_path.iterdir())
+    assert AutoTokenizer.from_pretrained(tmp_path)("hi").input_ids == [104, 105]
+
+
+def test_a_multimodal_model_is_exported_with_its_processor(examples, tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 32}
+    architecture = AutoConfig.for_model(
+        "gemma3",
+        text_config={**tiny.SETTINGS["gemma2"], "vocab_size": 257},
+        vision_config={**vision, "num_hidden_layers": 1},
+        mm_tokens_per_image=4,
+    )
+    base = tmp_path / "base"
+    AutoModelForCausalLM.from_config(architecture).save_pretrained(base)
+    files = {
+        "processor_config.json": '{"auto_map": {"AutoProcessor": "own.Processor"}}',
+        "preprocessor_config.json": '{"size": {"height": 32, "width": 32}}',
+        "own.py": "class Processor: ...",
+    }
+    for name, text in files.items():
+        (base / name).write_text(text)
+
+    Run(tiny.config(examples, model=str(base), duration=1, export={}), tmp_path).succeed()
+
+    for folder in ("model", "checkpoints/step-1/model"):
+        assert {name: (tmp_path / folder / name).read_text() for name in files} == files

@@ -4,11 +4,12 @@ import huggingface_hub
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from tests.train.engine import tiny
 from trainwright.findings import TrainwrightError
 from trainwright.train.config.tokenizer import open_tokenizer
+from trainwright.train.config.trees import leaves
 from trainwright.train.model import count_parameters, model_config
 from trainwright.train.model.architecture import blocks
 from trainwright.train.model.build import build_model, load_pretrained
@@ -99,6 +100,52 @@ def test_settings_override_a_named_model(tmp_path):
     assert model.config.rope_parameters == {"rope_type": "default", "rope_theta": 5.0}
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        ("llama", {"rope_theta": 500000}, {"rope_parameters.rope_theta": 5e5}),
+        ("llama", {"rope_theta": "5e5"}, {"rope_parameters.rope_theta": 5e5}),
+        ("llama", {"rope_parameters": {"rope_theta": "7"}}, {"rope_parameters.rope_theta": 7}),
+        (
+            "llama",
+            {"rope_scaling": {"type": "linear", "factor": "2.0"}},
+            {"rope_parameters.rope_type": "linear", "rope_parameters.factor": 2},
+        ),
+        (
+            "llama",
+            {"rms_norm_eps": "1e-3", "num_hidden_layers": "3", "mlp_bias": "true", "head_dim": 8.0},
+            {"rms_norm_eps": 1e-3, "num_hidden_layers": 3, "mlp_bias": True, "head_dim": 8},
+        ),
+        ("gpt_neox", {"rotary_pct": 0.5}, {"rope_parameters.partial_rotary_factor": 0.5}),
+        ("dbrx", {"attn_config": {"rope_theta": 7}}, {"rope_parameters.rope_theta": 7}),
+        (
+            "gemma3_text",
+            {"rope_theta": 7},
+            {
+                "rope_parameters.full_attention.rope_theta": 7,
+                "rope_parameters.sliding_attention.rope_theta": 1e4,
+            },
+        ),
+    ],
+)
+def test_settings_take_effect_as_people_write_them(kind, settings, expected, is_named, tmp_path):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    source = {"name": str(tmp_path)} if is_named else {"type": kind}
+
+    architecture = model_config(tiny.config(model={**source, "settings": settings}))
+
+    actual = {".".join(map(str, path)): value for path, value in leaves(architecture.to_dict())}
+    assert {key: actual[key] for key in expected} == expected
+
+
+def test_an_adapter_is_refused_over_weights_that_the_files_lack(tmp_path):
+    AutoModel.from_config(model_config(config())).save_pretrained(tmp_path)
+
+    with pytest.raises(TrainwrightError, match=r"such as lm_head\.weight"):
+        build_model(tiny.config(model={"name": str(tmp_path), "lora": 2}), None)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -112,6 +159,10 @@ def test_settings_override_a_named_model(tmp_path):
         ({**tiny.model(), "freeze": ["nowhere"]}, "no parameter's name holds 'nowhere'"),
         ({**tiny.model(), "freeze": ["."]}, "leaves no parameter to train"),
         ({"name": "./no/such/folder"}, "does not exist"),
+        ({"name": "s3://bucket/model"}, "is a URL"),
+        ({**tiny.model(), "lora": {"adapter": "gs://bucket/adapter"}}, "is a URL"),
+        (tiny.model("gpt2", rope_theta=5), "rope_theta is not a setting of gpt2"),
+        (tiny.model("mpt", attn_config={"clip_qvk": 1}), "did you mean clip_qkv"),
     ],
 )
 def test_a_model_that_cannot_be_built_is_refused_by_name(model, message):

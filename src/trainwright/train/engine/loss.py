@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,19 +17,24 @@ from trainwright.train.kernels.vocabulary import CPU_CHUNK, head_cross_entropy
 from trainwright.train.model.architecture import head_of
 
 
-def run_model(model: PreTrainedModel, batch: Batch, attention: Attention | None) -> Any:
+def run_model(
+    model: PreTrainedModel, batch: Batch, attention: Attention | None, **more: Any
+) -> Any:
     """`attention` is the one that is installed in the model, if any is."""
     arguments = attention.arguments(batch) if attention else {}
     if batch.position_ids is not None and _takes_positions(model):
         arguments["position_ids"] = batch.position_ids
-    return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **arguments)
+    return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **arguments | more)
 
 
-def plain_loss(model: PreTrainedModel, batch: Batch, attention: Attention | None = None) -> Tensor:
-    output = run_model(model, batch, attention)
+def plain_loss(
+    model: PreTrainedModel, batch: Batch, attention: Attention | None = None, balance: float = 0.0
+) -> Tensor:
+    """`balance` is the weight of the loss that spreads tokens evenly over a model's experts."""
+    output, imbalance = _run_balanced(model, batch, attention, balance)
     logits = output.logits.flatten(0, 1).float()
     loss = F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction="sum")
-    return _with_router_loss(loss, output, model, batch)
+    return loss + imbalance
 
 
 def chunked_loss(
@@ -37,6 +43,7 @@ def chunked_loss(
     attention: Attention | None,
     chunk: int = CPU_CHUNK,
     factor: float | None = None,
+    balance: float = 0.0,
 ) -> Tensor:
     """Runs the head only where there is a target. It must be a plain linear layer."""
     head = head_of(model)
@@ -47,21 +54,27 @@ def chunked_loss(
         return arguments[0][..., :0, :]
 
     with head.register_forward_pre_hook(intercept):
-        output = run_model(model, batch, attention)
+        _, imbalance = _run_balanced(model, batch, attention, balance)
     states = seen.pop().flatten(0, 1).index_select(0, batch.trained)
     targets = batch.targets.flatten().index_select(0, batch.trained)
-    loss = head_cross_entropy(states, head.weight, head.bias, targets, chunk, factor)
-    return _with_router_loss(loss, output, model, batch)
+    factor = factor if head.weight.is_leaf else None  # Only a leaf takes its gradient in place.
+    return head_cross_entropy(states, head.weight, head.bias, targets, chunk, factor) + imbalance
 
 
 def _takes_positions(model: PreTrainedModel) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-def _with_router_loss(loss: Tensor, output: Any, model: PreTrainedModel, batch: Batch) -> Tensor:
-    """A mixture of experts whose config sets `output_router_logits` is also taught to balance."""
-    balance = getattr(output, "aux_loss", None)
-    if not isinstance(balance, Tensor) or not model.training:
-        return loss
-    weight: float = getattr(model.config, "router_aux_loss_coef", 0.0)
-    return loss + weight * balance * batch.loss_tokens
+def _run_balanced(
+    model: PreTrainedModel, batch: Batch, attention: Attention | None, balance: float
+) -> tuple[Any, Tensor | float]:
+    """The model's output, and its balance loss, counted once for each trained token."""
+    if not (balance and model.training):
+        return run_model(model, batch, attention), 0.0
+    more: dict[str, Any] = {"output_router_logits": True}
+    if 0 < batch.tokens < batch.input_ids.numel():  # Where padding is routed must not count.
+        lengths = torch.tensor([sum(map(len, row)) for row in batch.rows])
+        is_token = torch.arange(batch.input_ids.shape[1]) < lengths[:, None]
+        more["attention_mask"] = is_token.to(batch.input_ids.device, non_blocking=True)
+    output = run_model(model, batch, attention, **more)
+    return output, balance * batch.loss_tokens * output.aux_loss

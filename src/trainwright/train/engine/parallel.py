@@ -21,6 +21,7 @@ from trainwright.train.config import Config
 from trainwright.train.config.schema import Dtype
 from trainwright.train.engine.precision import DTYPES
 from trainwright.train.model.architecture import blocks
+from trainwright.train.model.new_tokens import rows_added
 from trainwright.train.world import TIMEOUT, World
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class _Root(nn.Module):
         self._autocast = autocast
 
     def forward(self, work: Work[T]) -> T:
-        with self._autocast():
+        with self._autocast(), rows_added(self.model):
             return work(self.model)
 
 

@@ -15,10 +15,11 @@ import torch
 
 from trainwright.train.batches.batch import Batch, collate
 from trainwright.train.batches.questions import Question
-from trainwright.train.checkpoint.load import load_weights, model_tensors
+from trainwright.train.checkpoint.load import MODEL, load_weights, model_tensors, stored_shapes
 from trainwright.train.checkpoint.state import RunState
 from trainwright.train.config import Config
 from trainwright.train.engine.answers import generate
+from trainwright.train.engine.examine import examine
 from trainwright.train.engine.flops import Flops
 from trainwright.train.engine.loss import chunked_loss, plain_loss
 from trainwright.train.engine.memory import cpu_microbatch_tokens, fit_gpu_rows
@@ -31,6 +32,7 @@ from trainwright.train.kernels.layers import Fused, follow_autocast, fuse_gelu, 
 from trainwright.train.kernels.vocabulary import CPU_CHUNK, GPU_CHUNK, embed_in_place
 from trainwright.train.model.architecture import blocks
 from trainwright.train.model.build import Built, build_model
+from trainwright.train.model.new_tokens import ROWS, TOKENS, vocabulary_layers
 from trainwright.train.world import World
 
 if TYPE_CHECKING:
@@ -79,9 +81,13 @@ class Trainer:
         wrap_blocks(model, config, shapes_vary=wants_packing)
         self.weights = model_tensors(model)
         self._saved_weights = model_tensors(model, trainable_only=bool(self.built.base_model))
+        if self.built.own_vocabulary:
+            own = {p for layer in vocabulary_layers(model) for p in layer.parameters()}
+            self._saved_weights |= {key: p for key, p in self.weights.items() if p in own}
         self.optimizer = Optimizer(config.optimizer, self.weights)
         self._zero_gradients()
         self.loss_scale = LossScale(config.precision.loss_scale) if self.dtype == "fp16" else None
+        self._balance = self._examine()
         self.paths = self._choose_paths(wants_packing=wants_packing)
         self._flops = Flops(model)
         self.microbatch_tokens = cpu_microbatch_tokens(self._activations_per_token())
@@ -175,8 +181,19 @@ class Trainer:
             return weights
         return weights + self.optimizer.state_bytes(local=False)
 
+    def load_weights(self, checkpoint: Path, state: RunState) -> None:
+        """An adapter, or its new tokens' rows, start afresh where the checkpoint has none."""
+        stored = stored_shapes(checkpoint, MODEL)
+        fresh = (f".{ROWS}", f".{TOKENS}") if state.config.model.lora else (".lora_",)
+        weights = {
+            key: tensor
+            for key, tensor in self.weights.items()
+            if key in stored or not any(mark in key for mark in fresh)
+        }
+        load_weights(checkpoint, weights, partial=state.base_model is not None)
+
     def restore(self, checkpoint: Path, state: RunState) -> None:
-        load_weights(checkpoint, self.weights, partial=state.base_model is not None)
+        self.load_weights(checkpoint, state)
         self.optimizer.load(checkpoint)
         if self.loss_scale and state.loss_scale:
             self.loss_scale = LossScale(**state.loss_scale)
@@ -197,6 +214,14 @@ class Trainer:
         if self._config.compile:  # The compiler fuses these layers, and their neighbours too.
             return Fused()
         return fuse_layers(self.built.model, list(functions_for(self._world.device)), self._like())
+
+    def _examine(self) -> float:
+        """Refuse a model that is not causal, and return the weight of its balance loss."""
+        backward = partial(self.parallel.backward, weight=1.0, is_last=True)
+        with torch.compiler.set_stance("force_eager"):
+            balance = examine(self.built.model, self._config.model, self._world.device, backward)
+        self._zero_gradients()
+        return balance
 
     def _choose_paths(self, *, wants_packing: bool) -> Paths:
         def passes(test: Test) -> bool:
@@ -222,7 +247,8 @@ class Trainer:
     def _loss_of(self, batch: Batch, factor: float | None = None) -> partial[torch.Tensor]:
         chunked = partial(chunked_loss, chunk=self._chunk, factor=factor)
         loss = chunked if self.paths.chunks_loss else plain_loss
-        return partial(loss, batch=batch.to(self._world.device), attention=self.paths.attention)
+        batch = batch.to(self._world.device)
+        return partial(loss, batch=batch, attention=self.paths.attention, balance=self._balance)
 
     def _in_step(self, parts: Sequence[Batch], counts: Sequence[float]) -> list[Batch]:
         """Under FSDP, a rank with fewer parts than another makes up the number with empty ones."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,12 +22,13 @@ from transformers import (
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean
+from trainwright.storage.errors import invalid
 from trainwright.train.config import Config
 from trainwright.train.config.schema import Model
 from trainwright.train.model.hub import fetching
 from trainwright.train.model.lora import add_adapter
-
-_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+from trainwright.train.model.new_tokens import add_rows, new_tokens
+from trainwright.train.model.settings import SPECIAL_TOKENS, construct, override
 
 
 class ParameterCount(NamedTuple):
@@ -43,13 +44,15 @@ def model_config(
     model = config.model
     architecture = _named(model) if model.name else _typed(model, tokenizer)
     if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
-        raise _invalid(
+        raise invalid(
             f"{model.name or model.type} is a {architecture.model_type} model, "
             "which is not a causal language model",
             "choose a model that transformers' AutoModelForCausalLM can load",
         )
     if getattr(architecture, "quantization_config", None):
-        raise _invalid(f"{model.name} is quantized", "choose the model's unquantized release")
+        raise invalid(f"{model.name} is quantized", "choose the model's unquantized release")
+    if getattr(architecture, "is_decoder", None) is False and "is_decoder" not in model.settings:
+        architecture.is_decoder = True  # Or BERT and its kin attend in both directions.
     if model.settings:
         _require_sound_heads(vars(architecture.get_text_config()))
     return architecture
@@ -63,11 +66,30 @@ def embedding_rows(
     if tokenizer is None or len(tokenizer) <= rows:
         return rows
     if not model.resize_embeddings:
-        raise _invalid(
+        raise invalid(
             f"the tokenizer has {len(tokenizer):,} tokens, and the model embeds only {rows:,}",
             "use the model's own tokenizer, or grow the embeddings: model.resize_embeddings=true",
         )
     return len(tokenizer)
+
+
+def tokens_to_train(
+    config: Config, architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
+) -> list[int]:
+    """Beside an adapter. `architecture` still has the base model's vocabulary."""
+    if not config.model.lora:
+        return []
+    text = architecture.get_text_config()
+    ends = [
+        token
+        for part in (architecture, text)
+        for token in as_ids(getattr(part, "eos_token_id", None))
+    ]
+    return new_tokens(config, tokenizer, rows=text.vocab_size, ends=ends)
+
+
+def as_ids(tokens: int | Sequence[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
 
 
 def skeleton(architecture: PreTrainedConfig, *, trust_remote_code: bool) -> PreTrainedModel:
@@ -84,11 +106,13 @@ def outline(config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTra
     """The model as it will be trained, with its adapter and its frozen parts, but no weights."""
     wanted = config.model
     architecture = model_config(config, tokenizer)
+    tokens = tokens_to_train(config, architecture, tokenizer)
     architecture.get_text_config().vocab_size = embedding_rows(wanted, architecture, tokenizer)
     model = skeleton(architecture, trust_remote_code=wanted.trust_remote_code)
     if wanted.lora:
         with torch.device("meta"):
             add_adapter(model, wanted.lora)
+        add_rows(model, tokens)
     freeze(model, wanted.freeze)
     return model
 
@@ -114,7 +138,7 @@ def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
         for name in _matching(list(parameters), pattern, "model.freeze: no"):
             parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise _invalid("model.freeze leaves no parameter to train", "narrow its patterns")
+        raise invalid("model.freeze leaves no parameter to train", "narrow its patterns")
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
@@ -139,7 +163,7 @@ def _matching(names: list[str], pattern: str, none: str) -> list[str]:
     if matches := [name for name in names if re.search(pattern, name)]:
         return matches
     fix = f"match names such as {names[len(names) // 2]}"
-    raise _invalid(f"{none} parameter's name holds {pattern!r}", fix)
+    raise invalid(f"{none} parameter's name holds {pattern!r}", fix)
 
 
 def _named(model: Model) -> PreTrainedConfig:
@@ -149,53 +173,27 @@ def _named(model: Model) -> PreTrainedConfig:
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
     with _blaming_settings():
-        _override(architecture, model.settings, "model.settings")
+        override(architecture, model.settings)
     return architecture
 
 
 def _typed(model: Model, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedConfig:
     assert model.type
     if model.type not in CONFIG_MAPPING:
-        raise _invalid(
+        raise invalid(
             f"transformers has no model type {model.type}"
             f"{did_you_mean(model.type, CONFIG_MAPPING.keys())}",
             "set model.type to a transformers `model_type`, such as llama",
         )
     kind = CONFIG_MAPPING[model.type]
     # The type's default ids belong to some other tokenizer.
-    settings = {key: getattr(tokenizer, key, None) for key in _SPECIAL_TOKENS}
+    settings = {key: getattr(tokenizer, key, None) for key in SPECIAL_TOKENS}
     if settings["pad_token_id"] in (settings["bos_token_id"], settings["eos_token_id"]):
         settings["pad_token_id"] = None  # The padding row of an embedding learns nothing.
     if tokenizer is not None:
         settings["vocab_size"] = len(tokenizer) + -len(tokenizer) % model.vocab_multiple
     with _blaming_settings():
-        architecture: PreTrainedConfig = kind(**{**settings, **model.settings})
-        defaults = kind()
-    for key in model.settings:
-        # A config keeps whatever it does not know, so a misspelt setting would do nothing.
-        if key in vars(architecture):
-            _require_setting(defaults, key, "model.settings")
-    return architecture
-
-
-def _override(architecture: PreTrainedConfig, settings: Mapping[str, Any], where: str) -> None:
-    for key, value in settings.items():
-        _require_setting(architecture, key, where)
-        current = getattr(architecture, key)
-        if isinstance(value, Mapping) and isinstance(current, PreTrainedConfig):
-            _override(current, value, f"{where}.{key}")
-        elif isinstance(value, Mapping) and isinstance(current, Mapping):
-            setattr(architecture, key, {**current, **value})
-        else:
-            setattr(architecture, key, value)
-    _fit_layer_types(architecture)
-
-
-def _fit_layer_types(architecture: PreTrainedConfig) -> None:
-    """A list with an entry for each layer has to follow a change in their number."""
-    if types := vars(architecture).get("layer_types"):
-        count = architecture.num_hidden_layers
-        architecture.layer_types = [types[index % len(types)] for index in range(count)]
+        return construct(kind, model.settings, settings)
 
 
 def _require_sound_heads(settings: Mapping[str, Any]) -> None:
@@ -205,26 +203,18 @@ def _require_sound_heads(settings: Mapping[str, Any]) -> None:
     if not heads:
         return
     if shared and heads % shared:
-        raise _invalid(
+        raise invalid(
             f"the model's {heads} attention heads cannot share {shared} key and value heads",
             "make the first a multiple of the second",
         )
-    width = sizes.get("head_dim") or sizes.get("hidden_size", 0) // heads
+    width = (
+        sizes.get("head_dim") or sizes.get("kv_channels") or sizes.get("hidden_size", 0) // heads
+    )
     rope = settings.get("rope_parameters")
     if rope and rope.get("partial_rotary_factor", 1) == 1 and width % 2:
-        raise _invalid(
+        raise invalid(
             f"the model's attention heads are {width} wide, and rotary positions turn pairs",
             "choose a hidden size that gives each head an even width",
-        )
-
-
-def _require_setting(architecture: PreTrainedConfig, key: str, where: str) -> None:
-    if not hasattr(architecture, key) and key not in _SPECIAL_TOKENS:
-        known = [*architecture.to_dict(), *architecture.attribute_map]
-        raise _invalid(
-            f"{where}.{key} is not a setting of {architecture.model_type} models"
-            f"{did_you_mean(key, known)}",
-            f"use the attributes of transformers' {type(architecture).__name__}",
         )
 
 
@@ -236,11 +226,7 @@ def _blaming_settings() -> Iterator[None]:
     except TrainwrightError:
         raise
     except Exception as error:
-        raise _invalid(
+        raise invalid(
             f"transformers cannot build this model: {' '.join(str(error).split())}",
             "mend the model's settings",
         ) from error
-
-
-def _invalid(message: str, fix: str) -> TrainwrightError:
-    return TrainwrightError(message, cause="config-invalid", fix=fix)

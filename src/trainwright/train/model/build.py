@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -17,6 +17,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from trainwright.findings.text import counted
+from trainwright.storage.errors import invalid
 from trainwright.train.config import Config
 from trainwright.train.config.schema import Model
 from trainwright.train.model.architecture import (
@@ -25,10 +27,12 @@ from trainwright.train.model.architecture import (
     freeze,
     model_config,
     skeleton,
+    tokens_to_train,
 )
 from trainwright.train.model.hub import fetching
 from trainwright.train.model.init import initialize, own_tensors
 from trainwright.train.model.lora import add_adapter, load_adapter_weights
+from trainwright.train.model.new_tokens import add_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -43,6 +47,9 @@ class Built:
     adapter: PeftConfig | None
     base_model: dict[str, Any] | None
     """The name and revision from which the frozen weights can be had again, unchanged."""
+    own_vocabulary: bool = False
+    """The embedding and the head are not the base model's, so checkpoints hold them too."""
+    revision: str | None = None
 
 
 def build_model(
@@ -58,7 +65,9 @@ def build_model(
     torch.manual_seed(config.seed)
     architecture = model_config(config, tokenizer)
     rows = embedding_rows(wanted, architecture, tokenizer)
-    grows = rows != architecture.get_text_config().vocab_size
+    base_rows = architecture.get_text_config().vocab_size
+    own_vocabulary = rows != base_rows
+    tokens = tokens_to_train(config, architecture, tokenizer)
     model = _unplaced(wanted, architecture, rows)
     is_blank = not wanted.is_pretrained
     adapter = None
@@ -69,7 +78,8 @@ def build_model(
         adapted = add_adapter(model, wanted.lora)
         adapter = adapted.active_peft_config
         if wanted.lora.adapter:
-            load_adapter_weights(adapted, wanted.lora.adapter)
+            own_vocabulary |= load_adapter_weights(adapted, wanted.lora.adapter)
+        add_rows(model, tokens)
     freeze(model, wanted.freeze)
 
     def place(part: set[nn.Module]) -> None:
@@ -83,37 +93,56 @@ def build_model(
         place(set(block.modules()))
         on_block(block)
     base_model = None
-    if wanted.name and adapter and not grows and _leaves_base_unchanged(wanted, adapter):
+    if wanted.name and adapter and _leaves_base_unchanged(wanted, adapter):
         base_model = _pinned(wanted.name, wanted.revision)
-    return Built(model.train(), adapter, base_model)
+        if rows != base_rows:
+            base_model["vocab_size"] = base_rows
+    return Built(model.train(), adapter, base_model, own_vocabulary, wanted.revision)
 
 
 def load_pretrained(
-    name: str, architecture: PreTrainedConfig, *, revision: str | None, trust_remote_code: bool
+    name: str,
+    architecture: PreTrainedConfig,
+    *,
+    revision: str | None,
+    trust_remote_code: bool,
+    whole: bool = False,
 ) -> PreTrainedModel:
-    """In the dtype that it is stored in, the weights are only a mapping of the model's files."""
+    """In the dtype that it is stored in, the weights are only a mapping of the model's files.
+
+    Those that the files lack are drawn at random, unless it must be `whole`.
+    """
     architecture.dtype = None
     with fetching(name):
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+        model, loading = AutoModelForCausalLM.from_pretrained(
             name,
             config=architecture,
             dtype="auto",
             revision=revision,
             trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    if whole and (missing := sorted(loading["missing_keys"])):
+        raise invalid(
+            f"{name} lacks {counted(len(missing), 'weight')} of {type(model).__name__}, such as "
+            f"{missing[0]}, and under LoRA they would stay random",
+            "train the whole model with model.lora=null, or name a model that has them",
         )
     _recompute_rounded_buffers(model)
-    return model
+    return cast("PreTrainedModel", model)
 
 
 def _unplaced(wanted: Model, architecture: PreTrainedConfig, rows: int) -> PreTrainedModel:
     if not (wanted.name and wanted.pretrained):
         architecture.get_text_config().vocab_size = rows
         return skeleton(architecture, trust_remote_code=wanted.trust_remote_code)
+    lora = wanted.lora
     model = load_pretrained(
         wanted.name,
         architecture,
         revision=wanted.revision,
         trust_remote_code=wanted.trust_remote_code,
+        whole=bool(lora and not wanted.weights and "modules_to_save" not in lora.options),
     )
     if rows != architecture.get_text_config().vocab_size:
         model.resize_token_embeddings(rows)

@@ -11,6 +11,7 @@ from glob import glob
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error, missing_file
 from trainwright.findings.text import did_you_mean
+from trainwright.storage.location import local_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -18,6 +19,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 @contextmanager
 def fetching(name: str, what: str = "the model") -> Iterator[None]:
     """transformers, peft and safetensors raise exceptions of many types for one bad name."""
+    local_path(name, what)
     if not os.path.exists(name) and not _HUB_NAME.fullmatch(name):
         raise missing_file(name, what)
     try:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainwright.findings import TrainwrightError
 from trainwright.train.config.schema import Lora
 from trainwright.train.model.hub import fetching
+from trainwright.train.model.new_tokens import vocabulary_layers
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -35,11 +38,33 @@ def attach(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
     return adapted
 
 
-def load_adapter_weights(adapted: PeftModel, name: str) -> None:
+def load_adapter_weights(adapted: PeftModel, name: str) -> bool:
+    """Returns whether they replaced the frozen embedding or head."""
     from peft import load_peft_weights, set_peft_model_state_dict
 
     with fetching(name, "the adapter"):
-        set_peft_model_state_dict(adapted, load_peft_weights(name, device="cpu"))
+        weights = load_peft_weights(name, device="cpu")
+        set_peft_model_state_dict(adapted, weights)
+    return not weights.keys().isdisjoint(frozen_vocabulary(adapted))
+
+
+def save_adapter(adapted: PeftModel, folder: Path, *, with_vocabulary: bool) -> None:
+    """peft loads the embedding and the head from an adapter's file, but saves only some forms."""
+    from peft.utils import SAFETENSORS_WEIGHTS_NAME
+    from safetensors.torch import load_file, save_file
+
+    adapted.save_pretrained(str(folder), save_embedding_layers=False)
+    if with_vocabulary:
+        path = folder / SAFETENSORS_WEIGHTS_NAME
+        weights = load_file(path) | frozen_vocabulary(adapted)
+        copies = {name: tensor.clone() for name, tensor in weights.items()}  # Some are tied.
+        save_file(copies, path, metadata={"format": "pt"})
+
+
+def frozen_vocabulary(adapted: PeftModel) -> dict[str, Tensor]:
+    layers = vocabulary_layers(cast("PreTrainedModel", adapted.get_base_model()))
+    frozen = {p for layer in layers for p in layer.parameters() if not p.requires_grad}
+    return {name: p for name, p in adapted.named_parameters(remove_duplicate=False) if p in frozen}
 
 
 def _settings(lora: Lora) -> PeftConfig:

@@ -116,6 +116,9 @@ class Rehearsal(Trainer):
         with _for_real():
             return fuse_layers(self.built.model, [OWN], torch.empty(0))
 
+    def _examine(self) -> float:
+        return 0.0  # A balance loss holds next to nothing.
+
     def _choose_paths(self, *, wants_packing: bool) -> Paths:
         model = self.built.model
         batch = sample_batch(model, rows=1, length=2).to(self._world.device)

@@ -1,0 +1,109 @@
+"""Under LoRA, train the tokens that the base model has never learned, and no others.
+
+The embedding, and a head that is not tied to it, each get `lora_rows`: what to add to the rows
+`lora_tokens` of their frozen matrix. They start at zero, so a checkpoint may lack them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from trainwright.findings import TrainwrightError
+from trainwright.tokens.tokenizer import load_tokenizer
+from trainwright.train.config import Config
+
+ROWS, TOKENS = "lora_rows", "lora_tokens"
+
+
+def new_tokens(
+    config: Config, tokenizer: PreTrainedTokenizerBase | None, *, rows: int, ends: list[int]
+) -> list[int]:
+    """`rows` is the size of the base model's vocabulary, and `ends` the tokens that it stops at."""
+    model = config.model
+    assert model.lora
+    if not (tokenizer and model.name and model.pretrained):
+        return []
+    if "trainable_token_indices" in model.lora.options:
+        return []
+    new = set(range(rows, len(tokenizer)))
+    if config.tokenizer.name not in (None, model.name) or config.tokenizer.options:
+        with suppress(TrainwrightError):  # The model comes without a tokenizer.
+            trusted = model.trust_remote_code
+            own = load_tokenizer(model.name, revision=model.revision, trust_remote_code=trusted)
+            new.update(id for _, id in tokenizer.get_vocab().items() - own.get_vocab().items())
+    markers = _markers(tokenizer, is_plain=config.data.prompt_style == "plain")
+    if ends and markers.isdisjoint(ends) and config.data.task != "pretrain":
+        new |= markers  # A base model whose tokenizer only reserves them for a chat model.
+    return sorted(new)
+
+
+def vocabulary_layers(model: PreTrainedModel) -> list[Any]:
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())  # type: ignore[no-untyped-call]
+    return [layer for layer in layers if layer is not None]
+
+
+def add_rows(model: PreTrainedModel, tokens: list[int]) -> None:
+    """To the layers that the adapter does not train in full."""
+    for weight, (layer, *_) in _frozen_matrices(model).items() if tokens else ():
+        rows = torch.zeros(len(tokens), weight.shape[1], device=weight.device)
+        layer.register_parameter(ROWS, nn.Parameter(rows))
+        layer.register_buffer(TOKENS, torch.tensor(tokens, device=weight.device))
+
+
+@contextmanager
+def rows_added(model: PreTrainedModel) -> Iterator[None]:
+    """Within, the layers' weights are sums through which the new rows get their gradient."""
+    matrices = _with_rows(model)
+    try:
+        for weight, layers in matrices.items():
+            total = _sum(weight, layers[0])
+            for layer in layers:
+                layer._parameters["weight"] = total
+        yield
+    finally:
+        for weight, layers in matrices.items():
+            for layer in layers:
+                layer._parameters["weight"] = weight
+
+
+@torch.no_grad()
+def merge_rows(model: PreTrainedModel) -> None:
+    for weight, (layer, *_) in _with_rows(model).items():
+        weight.data = _sum(weight, layer)
+        delattr(layer, ROWS)
+        delattr(layer, TOKENS)
+
+
+def _markers(tokenizer: PreTrainedTokenizerBase, *, is_plain: bool) -> set[int]:
+    """The added tokens that examples are framed with."""
+    template = "" if is_plain else str(tokenizer.chat_template or "")
+    markers = {id for token, id in tokenizer.get_added_vocab().items() if token in template}
+    if (not template or "eos_token" in template) and tokenizer.eos_token_id is not None:
+        markers.add(tokenizer.eos_token_id)
+    return markers
+
+
+def _frozen_matrices(model: PreTrainedModel) -> dict[Tensor, list[Any]]:
+    """Each with the layers that share it."""
+    matrices: dict[Tensor, list[Any]] = {}
+    for wrapped in vocabulary_layers(model):
+        layer = getattr(wrapped, "base_layer", wrapped)
+        weight = layer._parameters.get("weight")
+        if weight is not None and not weight.requires_grad:
+            matrices.setdefault(weight, []).append(layer)
+    return matrices
+
+
+def _with_rows(model: PreTrainedModel) -> dict[Tensor, list[Any]]:
+    matrices = _frozen_matrices(model).items()
+    return {weight: layers for weight, layers in matrices if hasattr(layers[0], ROWS)}
+
+
+def _sum(weight: Tensor, layer: Any) -> Tensor:
+    return weight.index_add(0, getattr(layer, TOKENS), getattr(layer, ROWS).to(weight.dtype))
