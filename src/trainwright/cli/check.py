@@ -17,12 +17,12 @@ import sys
 from trainwright.check import PlannedJob, check, summary
 from trainwright.cli.flags import Parser, path_for, positive_int, usage_error, whole_number
 from trainwright.cli.launch_flags import add_launch_flags, job_from
-from trainwright.cli.layout_flags import layout_from
 from trainwright.findings import Report, TrainwrightError
 from trainwright.findings.render import show
 from trainwright.host import Host, read_host
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.launch.job import Job
+from trainwright.launch.layout import layout_from
 
 _SIZE = re.compile(r"(\d[\d_]{0,20}(?:\.\d+)?(?:e\+?\d{1,2})?) ?(?:([kmgt])(ib?|b)?|b)?", re.I)
 # All of `run`'s flags are accepted, so that its command line can be reused. These ones matter.

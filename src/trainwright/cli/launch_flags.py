@@ -11,29 +11,14 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from trainwright.cli.flags import path_for, positive_int, usage_error, whole_number
-from trainwright.cli.layout_flags import layout_from, node_range, resolve_nproc
-from trainwright.cli.log_flags import routes_from
+from trainwright.cli.flags import path_for, positive_int, whole_number
 from trainwright.findings.errors import missing_file
+from trainwright.launch import torchrun
 from trainwright.launch.job import Job, Supervision
+from trainwright.launch.layout import layout_from
+from trainwright.launch.routes import routes_from
 from trainwright.storage.location import local_path
 
-# torchrun's flags, with the default of each that only torchrun itself can honour otherwise.
-_TORCHRUN_ONLY = {
-    "--rdzv-backend": "static",
-    "--rdzv-endpoint": "",
-    "--rdzv-id": "none",
-    "--rdzv-conf": "",
-    "--event-log-handler": "null",
-    "--logs-specs": None,
-    "--signals-to-handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
-    "--numa-binding": None,
-    "--duplicate-stdout-filters": "",
-    "--duplicate-stderr-filters": "",
-}
-_TORCHRUN_ONLY_SWITCHES = ("--virtual-local-rank",)
-# They tune torchrun's own process, and change nothing for the ranks.
-_TORCHRUN_TUNING = ("--monitor-interval", "--start-method", "--local-addr")
 # The destinations of the flags that serve a command which starts its own ranks.
 WATCHING = (
     *("run_dir", "stall_warn", "stall_kill", "no_kill", "no_check", "no_remedies", "on_failure"),
@@ -61,27 +46,27 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     ranks = parser.add_argument_group("ranks, as for torchrun (which also reads PET_<FLAG>)")
     hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
 
-    def torchrun(*flags: str, **options: Any) -> None:
+    def preset(*flags: str, **options: Any) -> None:
         long_flag = next(flag for flag in flags if flag.startswith("--"))
-        preset = os.environ.get("PET_" + _name(long_flag).upper())
-        if preset is not None:
-            options["default"] = preset == "1" if "action" in options else preset
+        value = os.environ.get("PET_" + torchrun.destination(long_flag).upper())
+        if value is not None:
+            options["default"] = value == "1" if "action" in options else value
         ranks.add_argument(*flags, **options)
 
-    torchrun("-n", "--nproc-per-node", "--nproc", metavar="N", help="N, gpu, cpu or auto (1)")
-    torchrun("--nnodes", metavar="N", help="N, or MIN:MAX for an elastic job")
-    torchrun("--node-rank", type=whole_number, metavar="R", help="this node's number, from 0")
-    torchrun("--master-addr", metavar="HOST", help="the address of node 0")
-    torchrun("--master-port", type=_port, metavar="PORT", help="a free one on one node")
-    torchrun("--standalone", action="store_true", help="one node, whatever the environment says")
-    torchrun(
+    preset("-n", "--nproc-per-node", "--nproc", metavar="N", help="N, gpu, cpu or auto (1)")
+    preset("--nnodes", metavar="N", help="N, or MIN:MAX for an elastic job")
+    preset("--node-rank", type=whole_number, metavar="R", help="this node's number, from 0")
+    preset("--master-addr", metavar="HOST", help="the address of node 0")
+    preset("--master-port", type=_port, metavar="PORT", help="a free one on one node")
+    preset("--standalone", action="store_true", help="one node, whatever the environment says")
+    preset(
         "--max-restarts",
         type=whole_number,
         default=0,
         metavar="N",
         help="after a failure that may pass (0)",
     )
-    torchrun(
+    preset(
         "--shutdown-timeout",
         "--grace",
         type=_seconds,
@@ -89,25 +74,25 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="from asking the ranks to stop to killing them (30 s)",
     )
-    torchrun(
+    preset(
         "--log-dir",
         type=path_for("--log-dir"),
         metavar="DIR",
         help="for the files of --redirects and --tee",
     )
-    torchrun(
+    preset(
         "-r",
         "--redirects",
         metavar="STREAMS",
         help="to files: 1 stdout, 2 stderr, 3 both; by rank, 0:1,1:3",
     )
-    torchrun("-t", "--tee", metavar="STREAMS", help="the same, but to the console too")
-    torchrun("--local-ranks-filter", metavar="RANKS", help="show only these, such as 0,1")
-    torchrun("--role", default="default", **hidden)
-    for flag in (*_TORCHRUN_ONLY, *_TORCHRUN_TUNING):
-        torchrun(flag, **hidden)
-    for flag in _TORCHRUN_ONLY_SWITCHES:
-        torchrun(flag, action="store_true", **hidden)
+    preset("-t", "--tee", metavar="STREAMS", help="the same, but to the console too")
+    preset("--local-ranks-filter", metavar="RANKS", help="show only these, such as 0,1")
+    preset("--role", default="default", **hidden)
+    for flag in (*torchrun.OWN_FLAGS, *torchrun.TUNING):
+        preset(flag, **hidden)
+    for flag in torchrun.OWN_SWITCHES:
+        preset(flag, action="store_true", **hidden)
 
     add = parser.add_argument_group("ranks, as for composer").add_argument
     add("--world-size", type=positive_int, metavar="N", help="the ranks on all nodes")
@@ -132,24 +117,12 @@ def job_from(
     """The job that runs `python python_args...` on each rank, or those words alone."""
     python = python_from(args)
     command = (python, "-u", *python_args) if is_python else tuple(python_args)
-    if not _needs_torchrun(args):
-        layout = layout_from(args, default_nproc)
-        if layout.nnodes == 1 or not args.max_restarts:
-            return Job(
-                command=command, layout=layout, python=python, max_restarts=args.max_restarts
-            )
-        args = argparse.Namespace(**vars(args))
-        vars(args).update(
-            nproc_per_node=str(layout.nproc),
-            nnodes=str(layout.nnodes),
-            node_rank=layout.node_rank,
-            master_addr=layout.master_addr,
-            master_port=layout.master_port,
-        )
-    torchrun = (python, "-m", "torch.distributed.run", *_torchrun_flags(args, default_nproc))
-    return Job(
-        command=(*torchrun, "--no-python", *command), python=python, max_restarts=args.max_restarts
-    )
+    layout = None if torchrun.is_needed(args) else layout_from(args, default_nproc)
+    if layout is None or (layout.nnodes > 1 and args.max_restarts):
+        flags = torchrun.flags(args, default_nproc, layout)
+        command = (python, "-m", "torch.distributed.run", *flags, "--no-python", *command)
+        layout = None
+    return Job(command=command, layout=layout, python=python, max_restarts=args.max_restarts)
 
 
 def supervision_from(args: argparse.Namespace, job: Job | None = None) -> Supervision:
@@ -177,41 +150,6 @@ def python_from(args: argparse.Namespace) -> str:
     if find_spec("torch") is None:
         return shutil.which("python") or shutil.which("python3") or sys.executable
     return sys.executable
-
-
-def _needs_torchrun(args: argparse.Namespace) -> bool:
-    least, most = node_range(args.nnodes or "1")
-    given = [
-        flag
-        for flag, default in _TORCHRUN_ONLY.items()
-        if getattr(args, _name(flag)) not in (None, default)
-        and not (args.standalone and flag.startswith("--rdzv"))
-    ]
-    given += [flag for flag in _TORCHRUN_ONLY_SWITCHES if getattr(args, _name(flag))]
-    return bool(given) or least < most
-
-
-def _torchrun_flags(args: argparse.Namespace, default_nproc: str) -> list[str]:
-    if args.world_size or args.base_rank is not None or args.stdout or args.stderr:
-        raise usage_error("composer's flags cannot be combined with an elastic job's")
-    valued = (
-        *("--nnodes", "--node-rank", "--master-addr", "--master-port", "--max-restarts", "--role"),
-        *("--log-dir", "--redirects", "--tee", "--local-ranks-filter"),
-        *_TORCHRUN_ONLY,
-        *_TORCHRUN_TUNING,
-    )
-    values = {flag: getattr(args, _name(flag)) for flag in valued}
-    values["--nproc-per-node"] = resolve_nproc(args.nproc_per_node or default_nproc)
-    if args.shutdown_timeout != Supervision.grace:  # Older torchruns lack the flag.
-        values["--shutdown-timeout"] = math.ceil(args.shutdown_timeout)
-    switches = [
-        flag for flag in ("--standalone", *_TORCHRUN_ONLY_SWITCHES) if vars(args)[_name(flag)]
-    ]
-    return [f"{flag}={value}" for flag, value in values.items() if value is not None] + switches
-
-
-def _name(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")
 
 
 def _seconds(text: str) -> float:

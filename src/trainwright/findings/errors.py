@@ -78,7 +78,8 @@ def missing_file(path: str | os.PathLike[str], what: str = "the file") -> Trainw
     )
 
 
-def wrong_usage(message: str, fix: str) -> TrainwrightError:
+def wrong_usage(message: str, fix: str = "") -> TrainwrightError:
+    """With no `fix`, the command line offers the help of the command that was typed."""
     return TrainwrightError(message, cause="wrong-usage", fix=fix)
 
 

@@ -6,7 +6,7 @@ import argparse
 import os
 import re
 
-from trainwright.cli.flags import usage_error
+from trainwright.findings.errors import wrong_usage
 from trainwright.launch.job import Layout, Route
 
 _STREAMS = {1: "stdout", 2: "stderr"}
@@ -41,14 +41,14 @@ def _streams(flag: str, text: str | None, local_rank: int) -> int:
     if text is None or re.fullmatch("[0-3]", text):
         return int(text or 0)
     if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*", text):
-        raise usage_error(f"{flag} takes 0 to 3, or pairs such as 0:1,1:3, not {text!r}")
+        raise wrong_usage(f"{flag} takes 0 to 3, or pairs such as 0:1,1:3, not {text!r}")
     pairs = (pair.split(":") for pair in text.split(","))
     return next((int(streams) for rank, streams in pairs if int(rank) == local_rank), 0)
 
 
 def _ranks_filter(text: str | None) -> set[int] | None:
     if text and not re.fullmatch(r"\d+(,\d+)*", text):
-        raise usage_error(f"--local-ranks-filter takes ranks such as 0,1, not {text!r}")
+        raise wrong_usage(f"--local-ranks-filter takes ranks such as 0,1, not {text!r}")
     return set(map(int, text.split(","))) if text else None
 
 
@@ -64,4 +64,4 @@ def _filled(flag: str, template: str, layout: Layout, rank: int, local_rank: int
         return template.format(**names)
     except (KeyError, IndexError, ValueError, AttributeError) as error:
         known = ", ".join(f"{{{name}}}" for name in names)
-        raise usage_error(f"{flag} {template} may use only {known}") from error
+        raise wrong_usage(f"{flag} {template} may use only {known}") from error
