@@ -41,7 +41,9 @@ class Identity:
         records = [reader for reader in readers if isinstance(reader, Examples)]
         return cls(
             [{"data": p.reader.identity, "samples": len(p), **p.reader.hashes} for p in parts],
-            lambda: [r.corpus.format_1_digest if isinstance(r, Examples) else r.identity for r in readers],
+            lambda: [
+                r.corpus.format_1_digest if isinstance(r, Examples) else r.identity for r in readers
+            ],
             is_corrected=has_other_files or any(reader.is_corrected for reader in readers),
             is_comparable=all(map(_is_read_as_ever, sources.train))
             and not (has_other_files or any(reader.is_corrected for reader in records)),
