@@ -82,6 +82,26 @@ def test_peek_describes_images_and_keeps_text_from_acting_on_the_terminal(capsys
     assert "\x1b" not in output
 
 
+def test_peek_shows_how_documents_divide_and_what_is_left_out(capsys):
+    Path("docs").mkdir()
+    write_jsonl(Path("docs/data.jsonl"), ["kept"])
+    write_jsonl(Path("docs/Test.jsonl"), ["held"])
+    Path("docs/by-train.md").write_text("a page")
+    Path("docs/photo.jpg").touch()
+    assert command("peek", "docs") == 0
+    train, test = said(capsys).split("docs, split test")
+    assert "files: docs/by-train.md, docs/data.jsonl" in train
+    assert "'a page' 'kept'" in train
+    assert "'held'" in test
+    assert "left out: files: 1, since their names have no known format" in test
+    assert command("peek", "docs", "--split", "train") == 0
+    assert "of the split test, which is not in use (docs/Test.jsonl)" in said(capsys)
+    assert command("peek", "docs", "--split", "val") == 1
+    assert "docs has no split val; it has train and test" in said(capsys)
+    assert command("verify", "docs/data.jsonl") == 1
+    assert "data.jsonl is not a dataset" in said(capsys)
+
+
 def test_neither_command_runs_a_pickle(capsys):
     class Touches:
         def __reduce__(self):
@@ -100,7 +120,6 @@ def test_a_wrong_place_is_named(make, capsys, name):
     for arguments, complaint in [
         (["out", "--split", "vall"], "did you mean val? fix: choose train or val"),
         (["outt"], "outt does not exist; did you mean out?"),
-        (["a.jsonl"], "a.jsonl is not a dataset"),
         (["begun"], "has not finished writing begun"),
     ]:
         assert command(name, *arguments) == 1

@@ -1,6 +1,7 @@
 """Show a dataset's columns, counts and first batches, with the tokens as text.
 
-DATASET is a folder or URL of MDS shards, a folder of splits, or a Megatron .bin/.idx pair.
+DATASET is anything that `prepare` or `train` reads: MDS shards, a Megatron .bin/.idx pair, or
+documents, for which it shows the files of each split and those that are left out.
 """
 
 from __future__ import annotations
@@ -31,12 +32,10 @@ def main(args: argparse.Namespace) -> int:
     if is_whole_process("peek"):
         hide_torch()
     from trainwright.prepare.inspection.peek import View, peek
-    from trainwright.sources.stored import find_datasets
 
     view = View(args.tokenizer, args.batches, args.batch_size)
-    for dataset in find_datasets(args.dataset, args.split):
-        for line in peek(dataset, view):
-            say(_fitted(line) if sys.stdout.isatty() else line)
+    for line in peek(args.dataset, args.split, view):
+        say(_fitted(line) if sys.stdout.isatty() else line)
     return 0
 
 

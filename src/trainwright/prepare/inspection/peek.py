@@ -1,9 +1,9 @@
-"""A dataset's columns, counts and first batches, as lines of text."""
+"""What a name means, as lines of text: its splits, columns, counts and first batches."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,20 +12,27 @@ from typing import Any
 import numpy as np
 
 from trainwright.data.formats.columns import Sample, encodings_of
-from trainwright.data.formats.index import ShardInfo, read_index
+from trainwright.data.formats.index import INDEX, ShardInfo, read_index
 from trainwright.data.formats.mds import require_decoders
 from trainwright.data.formats.megatron import MegatronDataset
 from trainwright.data.storage.shard import Home, Shard
 from trainwright.findings import TrainwrightError
+from trainwright.findings.errors import require_extra
 from trainwright.findings.notices import note
 from trainwright.findings.text import counted, format_bytes, format_list, mask_secrets
-from trainwright.sources.stored import Stored, described
+from trainwright.sources.left_out import LeftOut
+from trainwright.sources.parts import Part, without_query
+from trainwright.sources.records.model import BadRecord, Passage, Reading, Record
+from trainwright.sources.resolve import kind_of, no_split, open_documents
+from trainwright.sources.splits import canonical
+from trainwright.sources.stored import described, find_datasets
 from trainwright.tokens.provenance import Provenance, read_provenance
 from trainwright.tokens.tokenizer import load_tokenizer
 
 _TOKEN_COLUMNS = ("tokens", "input_ids", "labels")
 _SHOWN_CHARACTERS = 200
 _SHOWN_NUMBERS = 8
+_SHOWN_FILES = 5
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,30 @@ class _Contents:
     provenance: Provenance | None
 
 
-def peek(dataset: Stored, view: View) -> Iterator[str]:
-    read = _mds if dataset.format == "mds" else _megatron
-    contents = read(dataset.path, view.batches * view.batch_size)
+def peek(location: str, split: str | None, view: View) -> Iterator[str]:
+    wanted = view.batches * view.batch_size
+    if location.endswith(INDEX) or kind_of(location, split) in ("mds", "megatron"):
+        for dataset in find_datasets(location, split):
+            read = _mds if dataset.format == "mds" else _megatron
+            yield from _lines(dataset.path, read(dataset.path, wanted), view)
+        return
+    require_extra("prepare", "`peek` at documents", "chardet", "pyarrow")
+    name, asked = without_query(location), [canonical(split)] if split else []
+    (documents,) = open_documents([location], asked=asked)
+    splits = {each: documents.parts(each) for each in asked or documents.splits()}
+    if not any(splits.values()):
+        raise no_split(name, split or "train", [documents], "choose one of those with --split")
+    for each, parts in splits.items():
+        yield from _lines(f"{name}, split {each}", _documents(parts, wanted), view)
+    for entry in documents.left_out({part.place for parts in splits.values() for part in parts}):
+        yield f"left out: {entry}"
+
+
+def _lines(title: str, contents: _Contents, view: View) -> Iterator[str]:
     facts = contents.facts
     if made := contents.provenance:
         facts["tokenizer"] = f"{made.tokenizer} ({made.vocab_size:,} ids)"
-    yield mask_secrets(dataset.path)
+    yield mask_secrets(title)
     yield from (f"  {name + ':':11}{fact}" for name, fact in facts.items())
     tokenizer = _tokenizer(view.tokenizer, contents.provenance)
     samples = [_with_tokens(sample, tokenizer) for sample in contents.samples]
@@ -67,6 +91,31 @@ def _batch(samples: list[Sample], tokenizer: Any) -> Iterator[str]:
         yield f"    {column}: {_shape(values)}"
         decoder = tokenizer if column in _TOKEN_COLUMNS else None
         yield from (f"      {_shown(value, decoder)}" for value in values)
+
+
+def _documents(parts: Sequence[Part], wanted: int) -> _Contents:
+    names = [part.name for part in parts[:_SHOWN_FILES]] + ["..."] * (len(parts) > _SHOWN_FILES)
+    size = sum(part.size for part in parts)
+    with tempfile.TemporaryDirectory() as scratch:
+        items = (item for part in parts for item in part.read(Reading(), Path(scratch)))
+        samples = list(islice(_records(items), wanted))
+    facts = {
+        "format": counted(len(parts), "file") + (f", {format_bytes(size)}" if size else ""),
+        "files": ", ".join(names),
+        "columns": ", ".join(dict.fromkeys(name for each in samples for name in each)) or "none",
+    }
+    return _Contents(facts, samples, None)
+
+
+def _records(items: Iterable[Record | Passage | BadRecord | LeftOut]) -> Iterator[Sample]:
+    """Of a long document, only the beginning."""
+    for item in items:
+        if isinstance(item, BadRecord):
+            raise item.error()
+        if isinstance(item, Record):
+            yield item.fields
+        elif isinstance(item, Passage) and item.first:
+            yield {"text": item.text}
 
 
 def _mds(path: str, wanted: int) -> _Contents:
