@@ -19,7 +19,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import format_bytes

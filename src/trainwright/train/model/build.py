@@ -114,7 +114,7 @@ def load_pretrained(
     """
     architecture.dtype = None
     with fetching(name):
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=architecture,
             dtype="auto",
@@ -122,6 +122,7 @@ def load_pretrained(
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+    model, loading = loaded
     if whole and (missing := sorted(loading["missing_keys"])):
         raise invalid(
             f"{name} lacks {counted(len(missing), 'weight')} of {type(model).__name__}, such as "
