@@ -107,7 +107,7 @@ def test_a_zip_may_hold_links_and_one_name_twice():
         warnings.simplefilter("ignore")
         for name, content in [("a.txt", "first"), ("a.txt", "second"), (link, "a.txt")]:
             archive.writestr(name, content)
-    expected = ["first", "second"], {("members of archives", "c.zip/link.txt"): 1}
+    expected = ["first", "second"], {("files", "c.zip/link.txt"): 1}
     assert read("c.zip", data.getvalue()) == expected
 
 

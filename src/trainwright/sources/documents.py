@@ -53,19 +53,24 @@ class Files:
         return any(self._holds(path, split, [split]) for path in self.files)
 
     def parts(self, split: str, beside: Collection[str] = ()) -> Sequence[Part]:
-        asked = {split, *beside}
-        # Training data is most of any archive, so there none is searched for it beforehand.
-        return [
-            _Members(part, path, split, asked) if path in self._archives else part
-            for path, part in self.files.items()
-            if (split == TRAIN and path in self._archives) or self._holds(path, split, asked)
-        ]
+        asked, parts = sorted({split, *beside}, key=lambda name: (name != TRAIN, name)), []
+        for path, part in self.files.items():
+            if not self._is_read(path, split, asked):
+                continue
+            first = next(name for name in asked if self._is_read(path, name, asked))
+            is_archive = path in self._archives
+            parts.append(_Members(part, path, split, asked, first == split) if is_archive else part)
+        return parts
 
     def left_out(self, used: Collection[str]) -> Iterator[LeftOut]:
         yield from self._unread
         for path, part in self.files.items():
             if part.place not in used:
                 yield of_other_split("files", split_of(path), part.name)
+
+    def _is_read(self, path: str, split: str, asked: Collection[str]) -> bool:
+        """Training data is most of any archive, so there none is searched for it beforehand."""
+        return (split == TRAIN and path in self._archives) or self._holds(path, split, asked)
 
     def _holds(self, path: str, split: str, asked: Collection[str]) -> bool:
         part = self.files[path]
@@ -91,6 +96,8 @@ class _Members:
     path: str
     split: str
     asked: Collection[str]
+    keeps_account: bool = False
+    """Of the readings of one archive, the first does."""
 
     def __post_init__(self) -> None:
         self.name, self.place, self.size = self.archive.name, self.archive.place, self.archive.size
@@ -115,16 +122,16 @@ class _Members:
         return True
 
     def read(self, reading: Reading, scratch: Path | None = None) -> Iterator[Item]:
-        """Of the readings of an archive, that for training keeps the account."""
-        keeps_account, account = self.split == TRAIN or TRAIN not in self.asked, Account()
+        account = Account()
 
         def wants(member: str) -> bool:
             if (split := self._split_of(member)) not in self.asked:
                 account.add(of_other_split("files", split, member))
             return split == self.split
 
-        yield from self.archive.read(replace(reading, wants=wants), scratch)
-        yield from account if keeps_account else ()
+        reading = replace(reading, wants=wants, counts_members=self.keeps_account)
+        yield from self.archive.read(reading, scratch)
+        yield from account if self.keeps_account else ()
 
     def _split_of(self, member: str) -> str:
         return split_of(self.path + member.removeprefix(self.name), self.asked)

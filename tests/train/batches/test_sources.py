@@ -119,7 +119,7 @@ def test_a_state_of_format_1_is_told_when_the_splits_have_changed(
         write_jsonl(tmp_path / f"{name}.jsonl", pairs(12))
     config = make_config(tmp_path, holdout="auto")
     state = {"format": 1, "lanes": 1, "block_size": 12}
-    state["data"] = describe(config, tokenizer).identity.format_1
+    state["data"] = describe(config, tokenizer).identity.format_1()
 
     assert bool(Feed(config, tokenizer, state=state).correction) == is_corrected
 

@@ -25,6 +25,8 @@ class Reading:
     sample_by: SampleBy = "document"
     wants: Callable[[str], bool] = bool
     """Asked of each data file in an archive, by its name `ARCHIVE/MEMBER`. It keeps the account."""
+    counts_members: bool = True
+    """Those that are no data files. Of several readings of an archive, one counts them."""
 
 
 class Record(NamedTuple):

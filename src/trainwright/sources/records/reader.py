@@ -64,16 +64,17 @@ def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iter
 def _scan_member(
     member: archives.Member, archive: str, reading: Reading, depth: int
 ) -> Iterator[Item]:
-    file, kind = f"{archive}/{member.name}", format_of(member.name)
+    file, kind = f"{archive}/{member.name.removeprefix('./')}", format_of(member.name)
     if _LITTER.fullmatch(member.name):
         return
+    count = int(reading.counts_members)
     if is_clutter(member.name):
-        yield LeftOut("files", 1, "they are hidden, or describe the data", file)
+        yield LeftOut("files", count, "they are hidden, or describe the data", file)
     elif not member.open:
-        yield LeftOut("members of archives", 1, "they are links or devices", file)
+        yield LeftOut("files", count, "they are links or devices in an archive", file)
     elif not kind and os.path.splitext(member.name)[1]:
         why = "their names have no known format; unpack them, and name them with a pattern"
-        yield LeftOut("members of archives", 1, why, file)
+        yield LeftOut("files", count, why, file)
     elif kind in ("zip", "tar") or reading.wants(file):
         with member.open() as content:
             yield from scan(content, file, reading, depth)

@@ -36,6 +36,7 @@ class Resolved(Source):
     """Its format and split are known and, unless it is prepared, the parts with its records."""
 
     documents: Documents | None = None
+    found_split: str = TRAIN
     parts: Sequence[Part] = ()
     cache_limit: str | int | None = None
 
@@ -51,14 +52,13 @@ class Sources:
         data = self.data
         self._opened: dict[str, Documents] = {}
         self._prepared: dict[str, Mapping[str, str]] = {}
-        given = (*data.train, *data.eval)
-        self._named = {canonical(source.split) for source in given if source.split} - {ALL}
-        if is_automatic := not data.eval and data.holdout == "auto":
-            self._named.update(_EVALUATED)
-        self.eval = [self._resolve(source, is_evaluated=True) for source in data.eval]
-        self.train = [self._without_evaluated(self._resolve(source)) for source in data.train]
-        if is_automatic:
-            self.eval = list(filter(None, map(self._validation_beside, data.train, self.train)))
+        evaluated = [self._resolve(source, is_evaluated=True) for source in data.eval]
+        train = [self._resolve(source) for source in data.train]
+        if not data.eval and data.holdout == "auto":
+            evaluated = list(filter(None, map(self._validation_beside, data.train, train)))
+        found = [*train, *evaluated]
+        self.eval = [_with_parts(source, found) for source in evaluated]
+        self.train = [self._without_evaluated(_with_parts(source, found)) for source in train]
         self._account()
 
     def _resolve(self, source: Source, *, is_evaluated: bool = False) -> Resolved:
@@ -75,7 +75,8 @@ class Sources:
         if kind in ("mds", "megatron"):
             return self._prepared_split(found, is_evaluated)
         documents = self._documents(found)
-        return self._parts(found, documents, self._split(found, documents, is_evaluated))
+        split = self._split(found, documents, is_evaluated)
+        return replace(found, documents=documents, found_split=split)
 
     def _prepared_split(self, source: Resolved, is_evaluated: bool) -> Resolved:
         if source.remote:
@@ -115,22 +116,6 @@ class Sources:
             return next(filter(documents.has, (*_EVALUATED, TEST)), ALL)
         return ALL
 
-    def _parts(self, source: Resolved, documents: Documents, split: str) -> Resolved:
-        parts = documents.parts(split, self._named)
-        if source.split and is_url(source.path or ""):  # As in llm-foundry, `SPLIT.jsonl` if any.
-            parts = [p for p in parts if stem_of(os.path.basename(p.name)) == source.split] or parts
-        if not parts:
-            fix = "choose one of those as `split`, or `split: all` for every file"
-            raise no_split(source_name(replace(source, split=None)), split, [documents], fix)
-        for part in parts:
-            if isinstance(part, File) and not os.path.isfile(part.name):
-                raise TrainwrightError(
-                    f"{part.name} is a pipe or a device, and training reads its data several times",
-                    cause="input-invalid",
-                    fix="save the data to a file, and name that",
-                )
-        return replace(source, documents=documents, parts=parts)
-
     def _without_evaluated(self, source: Resolved) -> Resolved:
         """A file that is given for evaluation may lie in the folder that is trained on."""
         held = {p.place for each in self.eval for p in each.parts if isinstance(p, File)}
@@ -154,7 +139,7 @@ class Sources:
         if not isinstance(files := source.documents, Files) or not files.has(TRAIN):
             return None
         split = next(filter(files.has, _EVALUATED), None)
-        return self._parts(replace(source, split=None), files, split) if split else None
+        return replace(source, split=None, found_split=split) if split else None
 
     def _account(self) -> None:
         sources = [*self.train, *self.eval]
@@ -170,6 +155,27 @@ class Sources:
             for split, place in splits.items():
                 if split and os.path.realpath(place) not in used:
                     self.left_out.add(of_other_split("prepared datasets", split, place))
+
+
+def _with_parts(source: Resolved, others: Sequence[Resolved]) -> Resolved:
+    if (documents := source.documents) is None:
+        return source
+    in_use = {canonical(each.found_split) for each in others if _place(each) == _place(source)}
+    parts = documents.parts(source.found_split, in_use - {ALL})
+    if source.split and is_url(source.path or ""):  # As in llm-foundry, `SPLIT.jsonl` if any.
+        parts = [p for p in parts if stem_of(os.path.basename(p.name)) == source.split] or parts
+    if not parts:
+        name = source_name(replace(source, split=None))
+        fix = "choose one of those as `split`, or `split: all` for every file"
+        raise no_split(name, source.found_split, [documents], fix)
+    for part in parts:
+        if isinstance(part, File) and not os.path.isfile(part.name):
+            raise TrainwrightError(
+                f"{part.name} is a pipe or a device, and training reads its data several times",
+                cause="input-invalid",
+                fix="save the data to a file, and name that",
+            )
+    return replace(source, parts=parts)
 
 
 def _first_named(names: Sequence[str], wanted: Sequence[str]) -> str | None:
@@ -201,3 +207,7 @@ def _wanted_columns(source: Source) -> tuple[str, ...]:
     if isinstance(source.preprocess, Mapping):
         return tuple(source.preprocess.values())
     return KNOWN_COLUMNS if source.preprocess is None else ("text",)
+
+
+def _place(source: Source) -> str:
+    return os.path.realpath(source.path or "")
