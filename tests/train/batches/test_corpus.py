@@ -29,7 +29,7 @@ def test_ranks_and_other_lengths_share_one_tokenization(config, tokenizer, cache
         found = list(ranks.map(lambda _: describe(config, byte_tokenizer()), range(4)))
     before = entries(cache)
 
-    describe(make_config(config.data.train[0].path, seq_len=12), tokenizer)
+    describe(make_config(config.data.train[0].path, seq_len=32), tokenizer)
 
     assert found == [found[0]] * 4
     assert entries(cache) == before and len(before) == 1

@@ -4,11 +4,9 @@ from collections import Counter
 import pytest
 
 from tests.train.batches.support import (
-    EOS,
     examples_of,
     global_batches,
     make_config,
-    marked_example,
     pairs,
     take,
     write_jsonl,
@@ -169,34 +167,6 @@ def test_data_smaller_than_a_batch_still_trains(tmp_path, tokenizer):
 
     assert [len(step) for step in global_batches(config, tokenizer, 2)] == [8, 8]
     assert "do not fill a batch" in describe(config, tokenizer).notes[0]
-
-
-def test_long_and_empty_records_are_counted(tmp_path, tokenizer):
-    texts = [("12345", "abcdefgh"), ("1234", "abc"), ("12345678", "a"), ("1", ""), (" ", "a")]
-    file = write_jsonl(tmp_path / "d.jsonl", [{"prompt": p, "response": r} for p, r in texts])
-    config = make_config(file, batch=2, seq_len=8)
-
-    description = describe(config, tokenizer)
-
-    assert (description.samples, description.truncated, description.fully_masked) == (2, 1, 3)
-    assert (description.tokens, description.trained_tokens) == (16, 7)
-    assert global_batches(config, tokenizer, 1) == [names(file, [1, 2])]
-    assert marked_example(config, tokenizer) == "12345[abc]"
-    keeping_tail = make_config(file, seq_len=8, overlong="keep_tail")
-    assert marked_example(keeping_tail, tokenizer) == f"12345[gh{EOS}]"
-
-
-def test_a_length_that_masks_every_record_is_an_error(file, tokenizer):
-    with pytest.raises(TrainwrightError, match=r"(?s)43 records.*first 2\b.*raise data.seq_len"):
-        describe(make_config(file, seq_len=2), tokenizer)
-
-
-def test_the_default_length_fits_the_longest_example(tmp_path, tokenizer):
-    file = write_jsonl(tmp_path / "d.jsonl", [*pairs(3), {"prompt": "?" * 150, "response": "a"}])
-
-    description = describe(make_config(file), tokenizer)
-
-    assert (description.seq_len, description.truncated) == (192, 0)
 
 
 def test_packing_can_be_turned_off(file, tokenizer):

@@ -15,6 +15,7 @@ from trainwright.train.batches.corpus import Corpus, count_trained
 from trainwright.train.batches.reader import Reader, Selection
 
 _MOST_LOST = 0.01  # Of the trained tokens, or of the examples.
+_USUAL_LIMIT, _STEP = 4096, 64
 
 
 class Examples(Reader):
@@ -45,13 +46,18 @@ class Examples(Reader):
             *self._entry("examples", self._emptied, "their prompt alone fills data.seq_len"),
         ]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether cutting loses no more than a small share of the answers."""
+        answers = self.corpus.loss_tokens
+        keeps_tokens = self._lost.sum() <= _MOST_LOST * answers.sum()
+        return bool(keeps_tokens and self._emptied.sum() <= _MOST_LOST * len(answers))
+
     def require_whole(self, name: str) -> None:
-        """Refuse to lose more than a small share of the answers to cutting."""
-        corpus, lost = self.corpus, int(self._lost.sum())
-        share = lost / max(int(corpus.loss_tokens.sum()), 1)
-        emptied = int(self._emptied.sum())
-        if max(share, emptied / max(len(corpus.lengths), 1)) <= _MOST_LOST:
+        if self.is_whole:
             return
+        corpus, emptied = self.corpus, int(self._emptied.sum())
+        share = self._lost.sum() / corpus.loss_tokens.sum()
         longest = int(np.argmax(np.where(self._lost, corpus.lengths, 0)))
         whole = f", and the whole answer of {counted(emptied, 'example')}" if emptied else ""
         raise TrainwrightError(
@@ -91,3 +97,11 @@ class Examples(Reader):
             if prompt < self._seq_len:
                 return np.concatenate([marked[:prompt], marked[prompt - self._seq_len :]])
         return marked[: self._seq_len]
+
+
+def fitting_length(corpus: Corpus, *, may_cut: bool) -> int:
+    """That of the longest example, unless only a few are far longer and would fill the memory."""
+    longest, limit = -(-int(corpus.lengths.max(initial=1)) // _STEP) * _STEP, _USUAL_LIMIT
+    while limit < longest and not (may_cut or Examples(corpus, limit, False).is_whole):
+        limit *= 2
+    return min(longest, limit)

@@ -12,7 +12,7 @@ from trainwright.storage.errors import invalid
 from trainwright.tokens.encode import Encoder, require_encoder
 from trainwright.tokens.layouts import is_for_pretraining
 from trainwright.train.batches.corpus import Corpus
-from trainwright.train.batches.finetuning import Examples
+from trainwright.train.batches.finetuning import Examples, fitting_length
 from trainwright.train.batches.reader import Part, Reader, source_name
 from trainwright.train.batches.rows import Rows
 from trainwright.train.batches.shards import ShardRows, Shards, joined_tokens, pad_of, stored_length
@@ -23,7 +23,6 @@ from trainwright.train.config.schema import Config, Data, Source
 Stored = Corpus | MegatronDataset | Shards
 
 _WINDOW = 1024  # For documents, which have no length of their own.
-_LONGEST_EXAMPLE, _STEP = 4096, 64
 _MOST_BYTES_TO_JOIN = 16 << 30
 
 
@@ -82,7 +81,7 @@ def _natural_length(store: Stored, data: Data, is_finetuning: bool) -> int:
     if isinstance(store, Shards):
         return stored_length(store, data) or _WINDOW
     if isinstance(store, Corpus) and is_finetuning:
-        return min(-(-int(store.lengths.max(initial=1)) // _STEP) * _STEP, _LONGEST_EXAMPLE)
+        return fitting_length(store, may_cut=data.overlong != "auto")
     return _WINDOW
 
 

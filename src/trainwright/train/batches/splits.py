@@ -33,6 +33,8 @@ class Splits:
         self.opened, self.seq_len = open_parts(sources.train, sources.eval, config, self.encoder)
         train, held_out = self.opened[: len(sources.train)], self.opened[len(sources.train) :]
         for part in train:
+            if isinstance(part.reader, Examples) and data.overlong == "auto":
+                part.reader.require_whole(source_name(part.source))
             _require_samples(part, self.seq_len)
         if not held_out:
             train, held_out = _hold_out(train, data)
@@ -112,8 +114,8 @@ def _require_samples(part: Part, seq_len: int) -> None:
     problem, fix = "holds no sample to train on", "check the data, and the split that is named"
     if isinstance(part.reader, Examples) and (records := part.reader.corpus.num_records):
         problem = f"has {counted(records, 'record')}, and none has a token to train on"
-        fix = "give each record a prompt and a response that are not empty"
-        if len(part.reader.corpus.lengths):
+        fix = "give each a prompt, and a response that is neither empty nor marked as unwanted"
+        if part.reader.corpus.loss_tokens.any():
             problem += f" within its first {seq_len:,}"
             fix = "raise data.seq_len, or shorten the prompts"
     raise TrainwrightError(f"{source_name(part.source)} {problem}", cause="input-invalid", fix=fix)
