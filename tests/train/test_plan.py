@@ -190,13 +190,18 @@ def test_a_run_keeps_the_sequence_length_that_its_examples_once_gave_it():
     assert (plan.figures.seq_len, plan.resumes_from.name, plan.findings) == (48, "step-3", ())
 
 
-def test_a_neox_run_keeps_the_tokenizer_that_stood_in_for_one_under_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    save_step_3(earlier := plan_of(NEOX, "save=run").config)
-    plan = plan_of(
-        NEOX, "save=run", "tokenizer_type=HFTokenizer", "vocab_file=~/base/tokenizer.json"
-    )
-    assert plan.config == earlier and "the tokenizer that it began with" in notices(plan)
+@pytest.mark.parametrize("kind", ["null", "HFTokenizer"])
+def test_a_guessed_vocabulary_serves_a_plan_and_starts_no_run(kind):
+    def refusals(*overrides):
+        plan = plan_of(*words, *overrides, dry_run=False)
+        return [error for error in errors(plan) if "vocab_file" in error]
+
+    words = (NEOX, "save=run", f"tokenizer_type={kind}")
+    plan = plan_of(*words)
+    assert (errors(plan), plan.shape.vocabulary) == ([], 50304)
+    assert len(refusals()) == 1 and refusals("padded_vocab_size=512") == []
+    save_step_3(plan.config)
+    assert refusals() == []
 
 
 def test_an_unwanted_completion_is_a_warning():
@@ -269,13 +274,11 @@ def test_with_no_config_the_settings_follow_the_data_and_yield_to_overrides():
     assert quick("batch.micro=1").config.out == config.out != changed.config.out
 
 
-def test_a_share_written_as_other_trainers_do_is_warned_of():
-    plan = quick("schedule.warmup=0.03", "evaluation.every=0.1")
-    assert (plan.report.status, plan.figures.warmup_steps) == ("warning", 0.03)
-    assert [finding.fixes[0].text for finding in plan.report.findings if finding.fixes] == [
-        "for a share of the run, write schedule.warmup=3%",
-        "for a share of the run, write evaluation.every=10%",
-    ]
+def test_a_bare_fraction_is_a_share_of_the_run():
+    plan = quick("duration=200", "schedule.warmup=0.03", "evaluation.every=0.1")
+    assert (plan.report.status, plan.figures.warmup_steps) == ("ok", 6)
+    assert str(plan.config.evaluation.every) == "10%"
+    assert "the whole run is 100%" in errors(quick("schedule.until=1.0"))[0]
 
 
 def test_with_no_config_memory_is_saved_only_as_far_as_needed():

@@ -43,7 +43,7 @@ def test_what_depends_on_unseen_data_is_unknown():
             {40: 0.6, 75: 0.3, 110: 0},
         ),
         ({"warmup": 1000}, {100: 0.1}),
-        ({"warmup": 0.5}, {0: 1}),
+        ({"warmup": "0.5 steps"}, {0: 1}),
     ],
 )
 def test_learning_rates(schedule, factors):

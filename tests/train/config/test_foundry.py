@@ -165,6 +165,8 @@ def test_load_path_takes_the_weights_of_one_of_our_runs(tmp_path):
         (tmp_path / f"checkpoints/step-{step}").mkdir(parents=True)
     config = config_of(FOUNDRY, f"load_path={tmp_path}", "load_weights_only=true")
     assert config.model.weights == str(tmp_path / "checkpoints/step-10")
+    partly = (f"load_path={tmp_path}", "load_weights_only=true", "load_ignore_keys=[state/model/a]")
+    assert read(FOUNDRY, *partly).keys.refused.keys() == {"load_ignore_keys"}
 
 
 @pytest.mark.parametrize(

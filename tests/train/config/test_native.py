@@ -72,6 +72,9 @@ def test_null_switches_off_what_can_be_off_and_otherwise_means_the_default():
         ("1e6 samples", Duration(1e6, "samples")),
         ("10_000 steps", Duration(1e4, "steps")),
         ("5tokens", Duration(5, "tokens")),
+        ("0.03", Duration(0.03, "fraction")),
+        ("0.5 steps", Duration(0.5, "steps")),
+        ("0.5k", Duration(500, "steps")),
         ("7%", Duration(0.07, "fraction")),
     ],
 )

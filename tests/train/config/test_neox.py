@@ -7,7 +7,7 @@ from trainwright.train.config import Duration
 from trainwright.train.config.schema import Parallel, Precision, Tokenizer
 from trainwright.train.schedule import Pace, Timeline
 
-LLAMA = ("norm=rmsnorm", "activation=swiglu")
+LLAMA = ("norm=rmsnorm", "activation=swiglu", "expansion_factor=8")
 
 
 def test_neoxs_defaults_apply_and_not_those_of_transformers():
@@ -68,7 +68,8 @@ def test_schedules_give_neoxs_rates(style, halfway):
     [
         (["intermediate_size=100", "mlp_multiple_of=64"], 128),
         (["expansion_factor=2.5"], 80),
-        ([*LLAMA, "intermediate_size=32768", "mlp_multiple_of=256"], 11008),
+        ([*LLAMA[:2], "intermediate_size=32768", "mlp_multiple_of=256"], 11008),
+        ([*LLAMA, "hidden_size=4096", "mlp_multiple_of=256"], 11008),
         (["norm=rmsnorm", "activation=silu", "mlp_type=llama", "hidden_size=4096"], 11008),
     ],
 )
@@ -95,6 +96,8 @@ def test_initialisation():
             "HF",
         ),
         (["tokenizer_type=SPMTokenizer", "vocab_file=tokenizer.model", *LLAMA], 32000, "SPM"),
+        (["tokenizer_type=GPT2BPETokenizer", "vocab_file=gpt2-czech.json"], None, "GPT2BPE"),
+        (["tokenizer_type=GPT2BPETokenizer", *LLAMA], 50304, "GPT2BPE"),
         (["tokenizer_type=HFTokenizer", "vocab_file=unheard-of.json"], None, "HF"),
     ],
 )
@@ -184,6 +187,7 @@ def test_load_resumes_finetunes_or_is_refused(tmp_path, monkeypatch):
         (["use_bias_in_mlp=false"], "biases"),
         (["num_kv_heads=2"], "shared key"),
         ([*LLAMA, "rotary_pct=0.5"], "partly rotary"),
+        (LLAMA[:2], "with no size given"),
         (["optimizer.type=sm3"], "sm3"),
         (["optimizer.params.eps=1.0e_8"], "1.0e_8"),
         (["use_bnb_optimizer=true"], "8-bit"),

@@ -27,6 +27,7 @@ from trainwright.train.config.keys import Keys, Ledger
 from trainwright.train.config.schema import Config, Data, Model
 from trainwright.train.config.stored import VERSION, check_version
 from trainwright.train.config.trees import Tree, leaves, merge, nest
+from trainwright.train.config.values import Duration
 
 _HEADER = "# Written by `trainwright train --write-config`"
 _STAND_INS = {"model": Model(), "data": Data(train=())}
@@ -141,6 +142,8 @@ def _contradictions(config: Config) -> Iterator[tuple[str, str]]:
             yield f"data.{name}", "has a `part` that ends before it begins"
     if config.duration.unit == "fraction" or config.duration.amount <= 0:
         yield "duration", "must be a number above 0 of steps, epochs, samples or tokens"
+    if config.schedule.until == Duration(1, "steps"):
+        yield "schedule.until", "would end the decay after one step; the whole run is 100%"
     for name, every in (
         ("evaluation", config.evaluation.every),
         ("checkpoints", config.checkpoints.every),

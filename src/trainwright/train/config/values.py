@@ -59,14 +59,15 @@ class Duration:
 
     @classmethod
     def parse(cls, text: str) -> Duration:
-        """Read `300`, `300 steps`, `2 epochs`, `2.5B tokens` or `3%`."""
+        """Read `300`, `300 steps`, `2 epochs`, `2.5B tokens`, `3%` or `0.03`."""
         if (match := _DURATION.fullmatch(" ".join(text.split()))) is None:
             raise ValueError(text)
         scale = _SCALES[(match["scale"] or match["percent"] or "").lower()]
         amount = float(f"{float(match['number']) * scale:.15g}")
         if amount >= _LONGEST:
             raise ValueError(text)
-        return cls(amount, _UNITS[(match["unit"] or match["percent"] or "step").lower()])
+        bare = "%" if 0 < amount < 1 else "step"
+        return cls(amount, _UNITS[(match["unit"] or match["percent"] or bare).lower()])
 
     def __str__(self) -> str:
         if self.unit == "fraction":

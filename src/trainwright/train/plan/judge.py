@@ -15,10 +15,22 @@ _HIGHEST_RATE = 0.1  # Adam and Lion move every weight by about the rate in a st
 
 
 def judge(plan: Plan) -> Iterator[Finding]:
-    of_size = (_too_long, _too_large, _untraced, _precision)
-    of_schedule = (_too_fast, _under_a_step, _ends_in_warmup)
+    of_size = (_no_vocabulary, _too_long, _too_large, _untraced, _precision)
+    of_schedule = (_too_fast, _ends_in_warmup)
     for rule in (*of_size, *of_schedule, _idle_ranks, _data):
         yield from rule(plan)
+
+
+def _no_vocabulary(plan: Plan) -> Iterator[Finding]:
+    """A guess at the tokenizer serves a plan, and a run that has begun with it."""
+    is_guessed = plan.format == "GPT-NeoX" and "tokenizer" in plan.unsound
+    if is_guessed and plan.shape and not plan.resumes_from:
+        summary = (
+            "the config names no vocab_file, and the data does not record its tokenizer; "
+            f"the plan counts with a vocabulary of {plan.shape.vocabulary:,}"
+        )
+        fix = "add the data's tokenizer_type and vocab_file, or padded_vocab_size=N to do without"
+        yield Finding("file-not-found", summary, fixes=(Fix(fix),))
 
 
 def _too_long(plan: Plan) -> Iterator[Finding]:
@@ -79,23 +91,6 @@ def _too_fast(plan: Plan) -> Iterator[Finding]:
     if (lr := plan.figures.lr) and lr > _HIGHEST_RATE:
         summary = f"a learning rate of {lr:g} will almost surely diverge"
         yield notice(summary, "check the sign of its exponent: 1e-5 to 1e-3 is usual")
-
-
-def _under_a_step(plan: Plan) -> Iterator[Finding]:
-    """Other trainers read a bare 0.03 as a share of the run."""
-    if plan.config is None or plan.format not in (None, "trainwright"):
-        return
-    durations = {
-        "schedule.warmup": plan.config.schedule.warmup,
-        "schedule.until": plan.config.schedule.until,
-        "schedule.cooldown": plan.config.schedule.cooldown,
-        "evaluation.every": plan.config.evaluation.every,
-        "checkpoints.every": plan.config.checkpoints.every,
-    }
-    for key, duration in durations.items():
-        if duration and duration.unit == "steps" and 0 < duration.amount < 1:
-            fix = f"for a share of the run, write {key}={duration.amount * 100:g}%"
-            yield notice(f"{key} is {duration}, which is less than one", fix)
 
 
 def _ends_in_warmup(plan: Plan) -> Iterator[Finding]:

@@ -140,7 +140,6 @@ def _read_sources(keys: Keys, task: str) -> tuple[Source, ...]:
     if task == "finetune":
         preprocess = keys.take("preprocessing_fn", str | Mapping[str, str])
         name = keys.take("hf_name", str)
-        options = keys.take("hf_kwargs", Mapping[str, Any], {})
     streams = keys.section("streams")
     if name or streams.tree:
         keys.unsupported("local remote", "a second source of data")
@@ -151,10 +150,11 @@ def _read_sources(keys: Keys, task: str) -> tuple[Source, ...]:
             path=name,
             format="files" if is_url(name) or os.path.isfile(name) else "datasets",
             split=keys.need("split", str, "train"),
-            options=options,
+            options=keys.take("hf_kwargs", Mapping[str, Any], {}),
             preprocess=preprocess,
         )
         return (source,)
+    keys.ignore("hf_kwargs", "there is no hf_name")
     sections = [streams.section(stream) for stream in streams.tree] or [keys]
     split = keys.take("split", str)
     return tuple(_read_stream(section, split, preprocess) for section in sections)

@@ -219,11 +219,14 @@ def _take_folder(keys: Keys, run_name: str, out: str | None) -> str | None:
 
 
 def _read_load_path(keys: Keys) -> str | None:
-    keys.ignore("load_strict_model_weights load_ignore_keys", "all weights are loaded, or none")
+    keys.ignore("load_strict_model_weights", "all weights are loaded, or none")
     path, weights_only = keys.take("load_path", str), keys.take("load_weights_only", bool, False)
     if path is None:
-        keys.ignore("load_weights_only", "there is no load_path", even_if_used=True)
+        keys.ignore(
+            "load_weights_only load_ignore_keys", "there is no load_path", even_if_used=True
+        )
         return None
+    keys.unsupported("load_ignore_keys", "only a part of the checkpoint")
     if (checkpoint := own_checkpoint(path)) is None:
         keys.refuse(
             "load_path",

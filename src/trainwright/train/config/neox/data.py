@@ -12,10 +12,11 @@ from trainwright.findings import TrainwrightError
 from trainwright.tokens.provenance import Provenance, read_provenance
 from trainwright.tokens.tokenizer import NEOX_TYPES
 from trainwright.train.config.keys import Keys
-from trainwright.train.config.schema import Config, Data, Model, Source, Tokenizer
+from trainwright.train.config.schema import Data, Model, Source, Tokenizer
 from trainwright.train.config.values import Count, NonNegative
 
 _GPT2_TOKENS, _NEOX_20B_TOKENS, _LLAMA_TOKENS = 50257, 50277, 32000
+_GPT2_FILE = "gpt2-vocab.json"  # What GPT-NeoX calls the file that it downloads.
 
 
 def read_data(keys: Keys) -> Data:
@@ -70,60 +71,51 @@ def _read_split(keys: Keys) -> tuple[tuple[Source, ...], tuple[Source, ...]]:
     return (train,), (replace(train, part=(train_end, valid_end)),) if valid_end > train_end else ()
 
 
-def with_tokenizer(
-    keys: Keys, model: Model, data: Data, resumed: Config | None
-) -> tuple[Model, Tokenizer]:
+def with_tokenizer(keys: Keys, model: Model, data: Data) -> tuple[Model, Tokenizer]:
     """The tokenizer fixes the size of the vocabulary, even though the data is already tokens."""
     multiple = keys.take("make_vocab_size_divisible_by", Count, 128)
     multiple *= keys.take("model_parallel_size", Count, 1)
     tokenizer, tokens = _read_tokenizer(keys, model, data)
-    # Release 0.1.0 found no file under `~`, so its runs hold the tokenizer that stood in.
-    if resumed and resumed.tokenizer != tokenizer and _names_home(keys):
-        tokenizer, tokens = resumed.tokenizer, resumed.model.settings.get("vocab_size")
-        keys.ledger.say("warning", "the run resumes with the tokenizer that it began with")
     size = keys.take("padded_vocab_size", Count, tokens and math.ceil(tokens / multiple) * multiple)
     if size:
         return replace(model, settings={**model.settings, "vocab_size": size}), tokenizer
     return replace(model, vocab_multiple=multiple), tokenizer
 
 
-def _names_home(keys: Keys) -> bool:
-    return any(str(keys.tree.get(key)).startswith("~") for key in ("vocab_file", "merge_file"))
-
-
 def _read_tokenizer(keys: Keys, model: Model, data: Data) -> tuple[Tokenizer, int | None]:
-    """With its size, where that is known without opening it."""
+    """With its size, where that is known without opening it, or guessed for the plan alone."""
     kind = keys.choose("tokenizer_type", NEOX_TYPES, "GPT2BPETokenizer", "tokenizer")
+    is_gpt2 = kind == "GPT2BPETokenizer"
     files = {"vocab_file": keys.take("vocab_file", str)}
-    if kind == "GPT2BPETokenizer":
+    if is_gpt2:
         files["merge_file"] = keys.take("merge_file", str)
     keys.ignore("merge_file", f"{kind} does not read it")
     if kind == "CharLevelTokenizer":
         return Tokenizer(name=kind), 512
     files = {key: os.path.expanduser(file) for key, file in files.items() if file}
-    named = Tokenizer(name=kind, options=files)
-    vocabulary = files.get("vocab_file")
+    named, vocabulary = Tokenizer(name=kind, options=files), files.get("vocab_file")
     if kind in ("HFGPT2Tokenizer", "TiktokenTokenizer") or os.path.exists(vocabulary or ""):
         return named, None
     lack = f"{vocabulary} does not exist" if vocabulary else "the config names no vocab_file"
-    expected = named if vocabulary else Tokenizer()  # A named file must be there for training.
-    tokens: int | None
     if made := _provenance(data):
-        tokenizer = Tokenizer(name=made.tokenizer, options=made.tokenizer_kwargs)
-        tokens, instead = made.vocab_size, f"the data's own tokenizer is used: {made.tokenizer}"
-    elif model.type == "llama" and (kind == "SPMTokenizer" or not vocabulary):
-        tokenizer, tokens = expected, _LLAMA_TOKENS
-        instead = f"Llama's {tokens:,} tokens are assumed"
-    elif kind == "GPT2BPETokenizer" and os.path.basename(vocabulary or "gpt2").startswith("gpt2"):
-        tokenizer, tokens = Tokenizer(name=kind), _GPT2_TOKENS
-        instead = "GPT-2's tokenizer comes from the hub"
-    elif kind != "GPT2BPETokenizer" and (vocabulary is None or "20B" in vocabulary):
-        tokenizer, tokens = expected, _NEOX_20B_TOKENS
-        instead = f"NeoX-20B's {tokens:,} tokens are assumed"
-    else:
-        return named, None
-    keys.ledger.say("warning", f"{lack}, so {instead}")
-    return tokenizer, tokens
+        keys.ledger.say("note", f"{lack}, so the data's own tokenizer is used: {made.tokenizer}")
+        return Tokenizer(name=made.tokenizer, options=made.tokenizer_kwargs), made.vocab_size
+    is_stock = (
+        os.path.basename(vocabulary) == _GPT2_FILE if vocabulary else "tokenizer_type" in keys
+    )
+    if is_gpt2 and is_stock:
+        keys.ledger.say("note", f"{lack}, so GPT-2's tokenizer comes from the hub")
+        return Tokenizer(name=kind), _GPT2_TOKENS
+    if vocabulary:  # Opening it fails, so nothing trains on the guess.
+        if model.type == "llama" and kind == "SPMTokenizer":
+            return named, _LLAMA_TOKENS
+        return named, _NEOX_20B_TOKENS if "20B" in vocabulary else None
+    if "padded_vocab_size" in keys:
+        return Tokenizer(), None
+    keys.ledger.unsound.add("tokenizer")
+    if model.type == "llama":
+        return Tokenizer(), _LLAMA_TOKENS
+    return (Tokenizer(name=kind), _GPT2_TOKENS) if is_gpt2 else (Tokenizer(), _NEOX_20B_TOKENS)
 
 
 def _provenance(data: Data) -> Provenance | None:

@@ -101,11 +101,15 @@ def _llama(keys: Keys, width: int, heads: int, activation: str, is_old: bool) ->
         mlp_width = keys.take("intermediate_size", Count, _round_up(8 * width // 3, 256))
     else:
         mlp_width = _mlp_width(keys, width, share=3)
-        keys.ledger.say(
-            "note" if "intermediate_size" in keys else "warning",  # Older files meant 8/3.
-            f"the gated MLP is {mlp_width:,} wide: GPT-NeoX takes a third of intermediate_size, "
-            "or of 4 x hidden_size",
-        )
+        if "intermediate_size" not in keys and "expansion_factor" not in keys:
+            keys.refuse(
+                "activation",
+                f"with no size given, GPT-NeoX makes this gated MLP {mlp_width:,} wide, "
+                "which is half of what it did until September 2024",
+                "add expansion_factor=8 for Llama's width, or expansion_factor=4 for the half",
+            )
+        third = "GPT-NeoX takes a third of the size that is given"
+        keys.ledger.say("note", f"the gated MLP is {mlp_width:,} wide: {third}")
     return {
         "intermediate_size": mlp_width,
         "hidden_act": "silu" if activation == "swiglu" else activation,

@@ -42,7 +42,7 @@ def translate(keys: Keys, ranks: int, out: str | None) -> Config:
     save = keys.take("save", str)
     resumed = saved_config(folder) if (folder := out or save) else None
     with deciding("model", "tokenizer"):
-        model, tokenizer = with_tokenizer(keys, model, data, resumed)
+        model, tokenizer = with_tokenizer(keys, model, data)
     with deciding("batch"):
         batch = optimization.read_batch(keys, ranks, resumed.batch if resumed else None)
     with deciding("duration", "schedule"):
