@@ -65,8 +65,10 @@ def test_commands_run(page, readers_folder, capsys):
             assert main([name, *words, "--dry-run"]) == 0, capsys.readouterr().err
         else:
             result = trainwright(name, *(HUB_MODEL.sub("bytes", word) for word in words))
-            is_a_verdict_on_this_machine = name == "check" and "error[" in result.stdout
-            assert result.returncode == 0 or is_a_verdict_on_this_machine, result.stderr
+            # This machine may be too small for the job that `check` is asked about, and no more.
+            errors = re.findall(r"^error\[([\w-]+)", result.stdout, re.M) if name == "check" else []
+            assert set(errors) <= {"shm-exhausted", "invalid-device-ordinal"}, result.stdout
+            assert result.returncode == bool(errors), result.stderr
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)

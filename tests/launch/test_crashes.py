@@ -18,6 +18,7 @@ from tests.launch.running import (
     verdict_of,
 )
 from tests.support import container, read_report, trainwright
+from trainwright.launch.run_dir import read_nodes
 
 FAULTY = JOBS / "faulty_job.py"
 
@@ -69,8 +70,9 @@ def test_ways_to_fail_without_torch(tmp_path, failure, cause, status, evidence):
     result = run(tmp_path, "-n", "3", job)
     finding = cause_of(tmp_path)
     assert (result.returncode, finding["ranks"]) == (status, [1])
-    # Where the OOM counter cannot be read, a SIGKILL is left open.
-    assert finding["cause"] == cause or finding["confidence"] == "possible"
+    (node,) = read_nodes(tmp_path / "run")
+    is_left_open = status == 137 and node.oom_kills is None  # The OOM counter cannot be read.
+    assert finding["cause"] == ("host-oom" if is_left_open else cause)
     assert evidence in seen(finding)
     assert finding["summary"].startswith("rank 1")
     assert "ranks 0 and 2 stopped only because of this" in finding["notes"]
@@ -167,4 +169,4 @@ def test_a_later_program_of_the_script_does_not_erase_the_crash(tmp_path):
 def test_a_failure_that_the_script_tolerated_is_not_the_cause(tmp_path):
     shell = '"$0" -c "import nowhere" 2>/dev/null; sleep 2.5; exit 7'
     assert run(tmp_path, "--", "sh", "-c", shell, sys.executable).returncode == 7
-    assert cause_of(tmp_path)["cause"] != "missing-module"
+    assert cause_of(tmp_path)["summary"] == "the job exited with status 7 and no traceback"

@@ -24,7 +24,9 @@ def console(folder):
 def test_a_healthy_job_of_odd_shape_is_left_alone(tmp_path):
     result = run(tmp_path, "--stall-warn", "3", "-n", "3", SHAPES, "healthy_but_odd")
     assert result.returncode == 0
-    assert read_report(tmp_path / "run")["status"] != "failed"
+    findings = read_report(tmp_path / "run")["findings"]
+    # Its sleeps are stalls, and on a busy machine so is a slow start. Nothing else may be said.
+    assert {found["cause"] for found in findings if found["severity"] != "note"} == {"rank-stalled"}
 
 
 @needs_recorder
@@ -49,8 +51,9 @@ def test_a_chain_of_waits_leads_to_a_rank_that_holds_the_gil(tmp_path):
 def test_the_transport_is_suspected_when_every_rank_has_issued_the_collective(tmp_path):
     with started(tmp_path, "--stall-warn", "7", "-n", "2", SHAPES, "broken_transport") as launcher:
         wait_for(lambda: "suspect the transport" in console(tmp_path))
-        assert "trainwright check --probe" in wait_for(lambda: console(tmp_path))
+        wait_for(lambda: "the job is still running" in console(tmp_path).partition("transport")[2])
         assert launcher.poll() is None
+    assert "trainwright check --probe" in console(tmp_path).partition("suspect the transport")[2]
 
 
 def test_a_rank_that_never_reaches_the_rendezvous(tmp_path):

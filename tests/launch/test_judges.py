@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from trainwright.findings import Finding, Platform, TrainwrightError
+from trainwright.findings.vote import minority
 from trainwright.launch import review, unattended
 from trainwright.launch.evidence import (
     Activity,
@@ -197,6 +198,20 @@ def test_ranks_that_die_alike_share_a_sentence_and_others_do_not():
     assert summaries == ["ranks 0 and 1 died of SIGSEGV", "rank 2 died of SIGILL"]
     killed = blame([node(died(0, -15, 1.0), died(1, -15, 1.0))])
     assert killed.findings[0].summary.startswith("ranks 0 and 1 were killed by SIGTERM")
+
+
+def test_errors_that_differ_only_in_numbers_share_a_finding():
+    errors = ["KeyError: 3", "KeyError: 41", "KeyError: 'lr'"]
+    errors += [f"    raise Halt(why)\nHalt: {why}" for why in ("full", "empty")]
+    ranks = [died(rank, 1, 1.0, error=raised(error)) for rank, error in enumerate(errors)]
+    assert [found.ranks for found in blame([node(*ranks)]).findings] == [(0, 1), (2,), (3,), (4,)]
+
+
+@pytest.mark.parametrize(
+    ("sides", "odd"), [(["ab"], ""), (["ab", "c", "d"], "cd"), (["ab", "cd", "e"], "abcde")]
+)
+def test_the_vote_spares_only_a_side_that_is_the_largest_alone(sides, odd):
+    assert minority(sides) == list(odd)
 
 
 def test_equal_errors_are_quoted_from_each_ranks_own_log():

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from trainwright.findings.render import render
 from trainwright.findings.text import masked
 
 SCHEMA = 1
@@ -106,6 +107,4 @@ class Report:
         return cls(tuple(map(Finding.from_dict, fields["findings"])), extra)
 
     def __str__(self) -> str:
-        from trainwright.findings.render import render
-
         return render(self)

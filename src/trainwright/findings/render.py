@@ -8,11 +8,12 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
-from trainwright.findings.model import Evidence, Finding, Report
 from trainwright.findings.text import mask_secrets, printable
 
 if TYPE_CHECKING:
     from rich.text import Text
+
+    from trainwright.findings.model import Evidence, Finding, Report
 
 _NARROWEST, _WIDEST = 40, 100
 _LABEL_WIDTH = 9
@@ -23,7 +24,7 @@ _GLUE = "\0"  # A space at which no line breaks. `printable` leaves none in the 
 
 def render(report: Report | Finding, width: int = _WIDEST) -> str:
     """Plain text, wrapped at `width` except for commands, which must paste whole."""
-    findings = report.findings if isinstance(report, Report) else (report,)
+    findings = report.findings if hasattr(report, "findings") else (report,)
     if not findings:
         return "ok: no problem found"
     return "\n\n".join("\n".join(_lines(finding, width)) for finding in findings)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trainwright.explain.judging.verdict import Verdict
 from trainwright.explain.reading.events import Event
 from trainwright.findings.text import format_list, format_ranks
+from trainwright.findings.vote import minority
 
 _WORK = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w+)(?=[,)])(?:, NumelIn=(\d+),)?")
 _GROUP_RANK = re.compile(r"\bRank (\d{1,7})\]")
@@ -63,8 +64,6 @@ def mismatch(waits: list[Wait]) -> Verdict | None:
             places.setdefault(wait.number, {}).setdefault(wait.event.ranks[0], wait)
     for number, by_rank in places.items():
         if len(sides := _sides(by_rank)) > 1:
-            most = max(map(len, sides.values()))
-            minority = [rank for ranks in sides.values() if len(ranks) < most for rank in ranks]
             calls = format_list(f"{format_ranks(ranks)} in {call}" for call, ranks in sides.items())
             place = "at the same time" if number is None else f"at collective {number}"
             return Verdict(
@@ -72,7 +71,7 @@ def mismatch(waits: list[Wait]) -> Verdict | None:
                 "likely",
                 f"the ranks waited in different calls {place}: {calls}",
                 tuple(by_rank[ranks[0]].event for ranks in sides.values()),
-                ranks=tuple(sorted(minority or by_rank)),
+                ranks=tuple(sorted(minority(sides.values()))),
             )
     return None
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from trainwright.findings import Evidence, Finding, Fix, Platform
 from trainwright.findings.catalogue import CAUSES, fixes_for
 from trainwright.findings.text import excerpt, format_bytes
+from trainwright.findings.vote import minority
 from trainwright.launch.evidence import Node, Rank, grouped, hosts_of, numbers_of, ranks_of
 from trainwright.launch.job import HANG_STATUS
 from trainwright.launch.judge import hang_findings
@@ -92,7 +93,7 @@ def _own_failures(guilty: list[Rank], ranks: list[Rank], nodes: Sequence[Node]) 
     def judge(alike: list[Rank]) -> Finding:
         return diagnose(alike, homes[id(alike[0])], left_others)
 
-    kinds = grouped(guilty, lambda rank: _kind(judge([rank])))
+    kinds = grouped(guilty, lambda rank: _kind(rank, judge([rank]).cause))
     findings = [_by_vote(judge(alike), ranks) for alike in kinds.values()]
     findings.sort(key=lambda finding: finding.confidence == "possible")
     first = guilty[0]
@@ -101,10 +102,12 @@ def _own_failures(guilty: list[Rank], ranks: list[Rank], nodes: Sequence[Node]) 
     return Verdict(tuple(findings[:_MOST_FINDINGS]), status)
 
 
-def _kind(finding: Finding) -> tuple[str, str]:
+def _kind(rank: Rank, cause: str) -> object:
     """Failures of one kind make one finding. Within a catch-all cause, only numbers may differ."""
-    is_catch_all = finding.cause in ("user-exception", "native-crash")
-    return finding.cause, re.sub(r"\d+", "", finding.summary) if is_catch_all else ""
+    if cause not in ("user-exception", "native-crash"):
+        return cause
+    said = f"{_last_error(rank)} {rank.error and rank.error.last_line} {rank.finding}"
+    return cause, killing_signal(rank), re.sub(r"\d+", "", said)
 
 
 def _by_vote(finding: Finding, ranks: list[Rank]) -> Finding:
@@ -117,9 +120,8 @@ def _by_vote(finding: Finding, ranks: list[Rank]) -> Finding:
 
     sides = grouped(ranks, last_call)
     unknown = sides.pop("", [])
-    largest = max(sides.values(), key=len, default=[])
-    odd = [rank for side in sides.values() if side is not largest for rank in side] or unknown
-    if 2 * len(largest) <= len(ranks):
+    odd = minority(sides.values()) or unknown
+    if not any(2 * len(side) > len(ranks) for side in sides.values()):
         odd = ranks if len(ranks) == 2 else []
     seen = [Evidence(f"{name_of(side)}: last called {call}") for call, side in sides.items()]
     evidence = (*finding.evidence, *seen[:_MOST_FINDINGS])

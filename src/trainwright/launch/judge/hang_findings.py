@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainwright.findings import Confidence, Evidence, Finding, Fix
 from trainwright.findings.text import format_duration, format_list, format_ranks
 from trainwright.launch.evidence import Node, Rank, Stack, grouped, hosts_of, numbers_of, ranks_of
-from trainwright.launch.judge.waits import Wait, last_issued
+from trainwright.launch.judge.waits import Rewound, Wait, last_issued
 from trainwright.launch.phrases import doing, name_of, position, verb
 from trainwright.launch.stacks import (
     format_frame,
@@ -110,7 +110,7 @@ def stalled(culprits: list[Rank], waiters: list[Rank], waited: float, operation:
         culprits,
         "rank-stalled",
         f"{name_of(culprits)} {verb(culprits, 'has', 'have')} kept {name_of(waiters)} waiting in "
-        f"{operation} for {format_duration(waited)}",
+        f"{operation} {_lasting(waiters, waited)}",
         "likely",
         evidence=(
             *_culprit_lines(culprits),
@@ -124,7 +124,7 @@ def idle(ranks: list[Rank], waited: float) -> Finding:
     return _blaming(
         ranks,
         "rank-stalled",
-        f"{name_of(ranks)} {verb(ranks, 'has', 'have')} not moved for {format_duration(waited)}",
+        f"{name_of(ranks)} {verb(ranks, 'has', 'have')} not moved {_lasting(ranks, waited)}",
         "likely" if len(ranks) == 1 else "possible",
         evidence=_culprit_lines(ranks),
         fixes=_stall_fixes(ranks[0]),
@@ -135,8 +135,8 @@ def circular(wait: Wait) -> Finding:
     return _blaming(
         wait.late if len(wait.late) < len(wait.waiting) else wait.late + wait.waiters,
         "collective-mismatch",
-        f"{name_of(wait.waiters)} and {name_of(wait.late)} have been waiting for each other for "
-        f"{format_duration(wait.waited)}",
+        f"{name_of(wait.waiters)} and {name_of(wait.late)} have been waiting for each other "
+        f"{_lasting(wait.waiters, wait.waited)}",
         "likely",
         evidence=(*_waiting_lines(wait), *_lines(wait.late, position)),
         why=f"{name_of(wait.late)} cannot reach that collective while waiting in another group, "
@@ -224,16 +224,10 @@ def node_lost(nodes: Sequence[Node]) -> Finding:
     return replace(finding, hosts=tuple(hosts))
 
 
-def cut_short(stall: Finding, waited: float) -> Finding:
-    """A stall that was pieced together after the call had failed, so its length is unknown."""
-    summary = stall.summary.replace(f"for {format_duration(waited)}", "until the call failed")
-    return replace(stall, summary=summary)
-
-
 def with_stopping_place(stall: Finding, rank: Rank, stack: Stack) -> Finding:
     """Put where a rank was stopped in the place of where it was last seen."""
     exact = Evidence(f"{_process(rank)} had been stopped at {where(stack)}")
-    others = (item for item in stall.evidence if not item.text.startswith(_process(rank)))
+    others = (item for item in stall.evidence if item != _place(rank))
     return replace(stall, evidence=(exact, *others))
 
 
@@ -253,6 +247,15 @@ def _blaming(
 
 def _process(rank: Rank) -> str:
     return f"{name_of([rank])} (pid {rank.pid} on {rank.host})"
+
+
+def _place(rank: Rank) -> Evidence:
+    return Evidence(f"{_process(rank)} {position(rank)}")
+
+
+def _lasting(waiters: list[Rank], waited: float) -> str:
+    is_over = any(isinstance(rank, Rewound) for rank in waiters)
+    return "until the call failed" if is_over else f"for {format_duration(waited)}"
 
 
 def _waiting_at(rank: Rank) -> str:
@@ -278,7 +281,7 @@ def _waiting_lines(wait: Wait) -> tuple[Evidence, ...]:
 def _culprit_lines(ranks: list[Rank]) -> tuple[Evidence, ...]:
     lines = []
     for rank in ranks[: _MOST_LINES // 2]:
-        lines.append(Evidence(f"{_process(rank)} {position(rank)}"))
+        lines.append(_place(rank))
         if not rank.has_exited:
             lines.append(Evidence(f"{name_of([rank])} {doing(rank)}"))
         if raised := rank.error or rank.in_flight:

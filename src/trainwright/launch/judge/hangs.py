@@ -10,14 +10,14 @@ Everything else is a stall, which a slow but healthy rank can cause too.
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from trainwright.agent import CONFIRMED_AFTER
 from trainwright.findings import Finding, Platform
-from trainwright.launch.evidence import SILENT_AFTER, Node, Rank, ranks_of, world_size_of
+from trainwright.findings.vote import minority
+from trainwright.launch.evidence import SILENT_AFTER, Node, Rank, grouped, ranks_of, world_size_of
 from trainwright.launch.judge import hang_findings as say
 from trainwright.launch.judge.waits import Wait, find_waits
 from trainwright.launch.stacks import communication, is_in_backward
@@ -106,15 +106,13 @@ def _on_the_wire(operation: str, wait: Wait) -> str:
 
 
 def _minority(wait: Wait) -> list[Rank]:
-    """Those who disagree with the commonest call; everyone, if there is a tie for it."""
-    issued = wait.calls
-    calls = [(rank, _on_the_wire(call.operation, wait)) for rank, call in issued]
-    operations = {call.operation for _, call in issued}
-    if len(operations) == 1 and operations <= _UNIFORM:
-        calls = [(rank, call.inputs) for rank, call in issued]
-    (commonest, most), *others = Counter(call for _, call in calls).most_common(2)
-    is_tie = any(count == most for _, count in others)
-    return [rank for rank, call in calls if is_tie or call != commonest]
+    operations = {call.operation for _, call in wait.calls}
+    is_sized = len(operations) == 1 and operations <= _UNIFORM
+    votes = {
+        rank.rank: call.inputs if is_sized else _on_the_wire(call.operation, wait)
+        for rank, call in wait.calls
+    }
+    return minority(grouped((rank for rank, _ in wait.calls), lambda r: votes[r.rank]).values())
 
 
 def _rendezvous(ranks: dict[int, Rank], world_size: int) -> Iterator[Hang]:
@@ -148,8 +146,8 @@ def _stalls(waits: list[Wait], ranks: list[Rank]) -> Iterator[Hang]:
     in_call = {rank.rank for rank in ranks if rank.is_answering and communication(rank.stack)}
     held_up = in_collective | in_call
     for wait in waits:
-        if minority := _minority(wait):
-            yield Hang(say.mismatch(wait, minority, "likely"), wait.waited)
+        if odd := _minority(wait):
+            yield Hang(say.mismatch(wait, odd, "likely"), wait.waited)
     for wait in waits:
         late = wait.late + wait.gone or wait.moving
         if culprits := [rank for rank in late if rank.rank not in held_up]:

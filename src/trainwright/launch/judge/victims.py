@@ -12,6 +12,7 @@ from trainwright.launch.judge import hang_findings
 from trainwright.launch.judge.failures import from_whole_output, still_handling
 from trainwright.launch.judge.hangs import Hang, find_hang
 from trainwright.launch.judge.verdict import Verdict, as_error
+from trainwright.launch.judge.waits import Rewound
 from trainwright.launch.phrases import name_of
 from trainwright.launch.stacks import is_point_to_point
 
@@ -40,7 +41,7 @@ def _best_explanation(
     if gone and late <= set(numbers_of(gone)):
         return hang_findings.deserted(gone, victims), all(rank.has_exited for rank in gone)
     if hang and late:
-        return hang_findings.cut_short(hang.finding, hang.waited), False
+        return hang.finding, False
     if suspicions:
         return suspicions[0], False
     return _lost_contact(victims, len(ranks) < world_size_of(nodes)), False
@@ -67,8 +68,7 @@ def _hang_before(victims: list[Rank], nodes: Sequence[Node]) -> Hang | None:
     return find_hang(rewound)
 
 
-def _as_waiting(rank: Rank) -> Rank:
-    """A victim as it was a moment before its call failed."""
+def _as_waiting(rank: Rank) -> Rewound:
     stack = rank.error.stack if rank.error else rank.stack
     history = rank.history
     if history and not is_point_to_point(stack):
@@ -78,7 +78,7 @@ def _as_waiting(rank: Rank) -> Rank:
         }
         history = History(groups, history.complete)
     return replace(
-        rank,
+        Rewound(**vars(rank)),
         phase="joined" if rank.phase == "left" else rank.phase,
         stack=stack,
         history=history,

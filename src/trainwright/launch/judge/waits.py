@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 from trainwright.launch.evidence import Call, Group, Rank
 
 
+class Rewound(Rank):
+    """A victim as it was a moment before its call failed. How long it had waited is unknown."""
+
+
 @dataclass
 class Wait:
     group: str
