@@ -13,7 +13,7 @@ from tests.train.batches.support import (
     write_jsonl,
 )
 from trainwright.findings import TrainwrightError
-from trainwright.train.batches import corpus, describe
+from trainwright.train.batches import describe
 
 SYSTEM = "<|turn|>system: Be brief.<|end|>\n"
 ASKED = "<|turn|>user: Hi<|end|>\n<|turn|>assistant: "
@@ -141,6 +141,11 @@ def test_half_a_surrogate_pair_does_not_reach_the_tokenizer(tmp_path, tokenizer)
         ({"messages": [{**USER, "content": [{"type": "image"}]}]}, "a part that is not text"),
         ({"prompt": "Hi", "response": {"text": "Yo"}}, "has a map in `response`"),
         ({"input_ids": [1, -5], "labels": [2]}, "negative or too large"),
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, 4]}, "`labels` that differ"),
+        ({"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1]}, "1 values in"),
+        ({"messages": [{**USER, "content": [{"type": "reasoning", "text": "x"}]}]}, "not text"),
+        ({"messages": [USER, {**ASSISTANT, "tool_calls": ["f"]}]}, "other than a tool call"),
+        ({**chat("Hi", "Yo"), "chat_template_kwargs": 3}, "not a map"),
     ],
 )
 def test_a_bad_record_is_named_with_its_line(tmp_path, tokenizer, record, problem):
@@ -152,17 +157,21 @@ def test_a_bad_record_is_named_with_its_line(tmp_path, tokenizer, record, proble
     assert f"{file}:2 " in str(error.value)
     assert problem in str(error.value)
     assert error.value.finding.cause == "input-invalid"
+    (skipped,) = describe(make_config(file, 1, leave_out=["records"]), tokenizer).left_out
+    assert (skipped.what, skipped.count, skipped.example) == ("records", 1, f"{file}:2")
 
 
-def test_a_huge_record_is_named_and_trained_on(tmp_path, tokenizer, monkeypatch, capsys):
-    monkeypatch.setattr(corpus, "_MANY_MESSAGES", 3)
-    monkeypatch.setattr(corpus, "_MANY_CHARACTERS", 1000)
-    records = [chat("Hi", "Yo"), chat(*"ABCD"), chat("Hi", "a" * 1000)]
-    file = write_jsonl(tmp_path / "d.jsonl", records)
-
-    assert describe(make_config(file), tokenizer).samples == 3
-    many, long = capsys.readouterr().err.splitlines()
-    assert "d.jsonl:2 has 4 messages" in many and "d.jsonl:3 has 1,0" in long
+@pytest.mark.parametrize(
+    ("record", "problem"),
+    [
+        (chat(*"AB" * 1001), "more than 2,000 messages"),
+        (chat("Hi", "a" * 10_000_000), "more than 10,000,000 characters"),
+    ],
+    ids=["messages", "characters"],
+)
+def test_a_huge_record_is_refused_before_it_is_tokenized(tmp_path, tokenizer, record, problem):
+    with pytest.raises(TrainwrightError, match=rf"d\.jsonl:1 has {problem}"):
+        describe(make_config(write_jsonl(tmp_path / "d.jsonl", [record])), tokenizer)
 
 
 def test_cells_with_other_lists_are_text(tmp_path, tokenizer):

@@ -38,6 +38,7 @@ CHATML = (
 _MARK = "\u2603an answer\u2603"
 _MARKED = {"role": "assistant", "content": _MARK}
 _QUESTION = {"role": "user", "content": "a probing question"}
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}
 _UNWRITTEN = "the chat template does not write them"
 
 Script = list[str]
@@ -56,6 +57,10 @@ class Rendering:
     """Whether the template needed its preamble."""
     is_corrected: bool = False
     """Whether the template alone would make another text of the messages as they are stored."""
+
+    @property
+    def characters(self) -> int:
+        return sum(len(piece) for script in self.scripts for piece in script)
 
     def leave(self, what: str, why: str, count: int = 1) -> None:
         if count:
@@ -148,8 +153,8 @@ class ChatTemplate:
             if kind and kind not in self._leave_out:
                 raise BadRecord(
                     f"has {what} that the chat template does not write",
-                    fix="give a template that writes them as tokenizer.options.chat_template, or "
-                    f"train without them: {allowing(kind, self._leave_out)}",
+                    fix="give a template that writes them as tokenizer.options.chat_template, "
+                    f"or train without them with {allowing(kind, self._leave_out)}",
                 )
 
     def _exchange(
@@ -178,8 +183,14 @@ class ChatTemplate:
         prompt, response = split(answer)
         thought, said = thought_and_answer(answer)
         is_stripped = thought and not (CLOSES in response and has_arrived(thought, response))
-        is_off = "reasoning" in self._leave_out or asked.rstrip().endswith(CLOSES)
-        if not is_stripped or is_off or dialect.reasoning_keys:
+        if not is_stripped or "reasoning" in self._leave_out:
+            return prompt, response, False
+        if asked.rstrip().endswith(CLOSES):  # Thinking is off, maybe only by default.
+            if not (switches := _THINKING_SWITCHES & (dialect.names - {*chat.options})):
+                return prompt, response, False
+            chat = replace(chat, options={**chat.options, **dict.fromkeys(switches, True)})
+            return *self._exchange(dialect, text, chat, index)[:2], True
+        if dialect.reasoning_keys:
             return prompt, response, False
         without = {key: value for key, value in answer.items() if key not in REASONING_KEYS}
         opening = "" if asked.rstrip().endswith(OPENS) else f"{OPENS}\n"

@@ -28,8 +28,9 @@ from trainwright.tokens.layouts import (
     tokens_and_labels,
 )
 
-RECORD_FLAGS = ("train", "training", "label")
-MESSAGE_FLAGS = (*RECORD_FLAGS, "loss", "weight")
+_TEXT_FLAGS = ("train", "training")  # A text's `label` is its class.
+RECORD_FLAGS = (*_TEXT_FLAGS, "label", "weight")
+MESSAGE_FLAGS = ("loss", *RECORD_FLAGS)
 _FLAG_VALUES = {"false": False, "0": False, "0.0": False, "true": True, "1": True, "1.0": True}
 _CHAT_LAYOUTS = ("messages", "ShareGPT", "conversation")
 _THOUGHT_AND_CALL = re.compile(r"(.*</think>\s*)?(.*)", re.S)
@@ -42,9 +43,9 @@ def flag(key: str, value: Any) -> bool | None:
 
 
 def flag_against(columns: Columns, *, as_text: bool) -> str | None:
-    """The column that marks the record as not to be trained on. A text's `label` is its class."""
-    for key in RECORD_FLAGS:
-        if key in columns and not (as_text and key == "label"):
+    """The column that marks the record as not to be trained on."""
+    for key in _TEXT_FLAGS if as_text else RECORD_FLAGS:
+        if key in columns:
             if (wanted := flag(key, columns[key])) is False:
                 return key
             if wanted:
@@ -131,7 +132,8 @@ def _masked(columns: Columns, dtype: str, left_out: list[LeftOut]) -> Tokenized:
     tokens, labels = tokens_and_labels(columns, dtype)
     attended = _mask(columns, "attention_mask", len(tokens), dtype)
     left_out.append(LeftOut("tokens", attended.count(0), "their `attention_mask` is 0", ""))
-    if not are_aligned(tokens, labels):
+    is_shifted = len(tokens) > 2 and labels[:-1] == tokens[1:]
+    if not (is_shifted or are_aligned(tokens, labels)):
         return Tokenized([list(compress(tokens, attended)), labels])
     if any(label not in (token, IGNORE) for token, label in zip(tokens, labels, strict=True)):
         raise BadRecord(

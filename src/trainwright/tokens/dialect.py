@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import count, product
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from trainwright.tokens.conventions import wrapped
@@ -115,7 +115,9 @@ class Dialect:
         messages = [self._fitted(message) for message in chat.messages]
         if any("tool_calls" in message for message in messages) and self._needs_short_ids:
             messages = _with_short_ids(messages)
-        tools = chat.tools and [_shaped(tool, self._tool_shapes) for tool in chat.tools]
+        tools = chat.tools
+        if tools and len(self._tool_shapes) == 1:  # One that takes both writes them as they are.
+            tools = [_shaped(tool, self._tool_shapes[0]) for tool in tools]
         return replace(chat, messages=messages, tools=tools)
 
     @cached_property
@@ -145,12 +147,12 @@ class Dialect:
             call = _with_arguments(call, decoded)
         elif not self._takes_maps:
             call = _with_arguments(call, _encoded)
-        return _shaped(call, self._call_shapes)
+        return _shaped(call, self._call_shape)
 
     @cached_property
     def _lacking(self) -> set[str]:
         lacking = set() if self._tool_shapes else {"tools"}
-        lacking |= set() if self._call_shapes else {"tool_calls"}
+        lacking |= set() if self._call_shape else {"tool_calls"}
         lacking |= set() if self.reasoning_keys else {"reasoning"}
         lacking -= {*self._leave_out}
         first, later = ({"role": "system", "content": word} for word in (_WORD, _OTHER + "s"))
@@ -178,25 +180,27 @@ class Dialect:
         return [shape(_TOOL) for shape in self._tool_shapes[:1]]
 
     @cached_property
-    def _call_shapes(self) -> list[Shape]:
-        forms = product((wrapped, bare), (_ARGUMENTS, json.dumps(_ARGUMENTS)))
-        return list(dict.fromkeys(form[0] for form in forms if _WORD in self._called(*form)))
+    def _call_shape(self) -> Shape | None:
+        """None if it writes no calls."""
+        forms = (_ARGUMENTS, json.dumps(_ARGUMENTS))
+        shapes = (s for s in (wrapped, bare) for form in forms if _WORD in self._called(s, form))
+        return next(shapes, None)
 
     @cached_property
     def _keeps_json_text(self) -> bool:
         text = json.dumps(_ARGUMENTS)
-        return any(text in self._called(shape, text) for shape in self._call_shapes)
+        return text in self._called(self._call_shape, text)
 
     @cached_property
     def _takes_maps(self) -> bool:
-        texts = (self._called(shape, _ARGUMENTS) for shape in self._call_shapes)
-        return any(_WORD in text and str(_ARGUMENTS) not in text for text in texts)
+        text = self._called(self._call_shape, _ARGUMENTS)
+        return _WORD in text and str(_ARGUMENTS) not in text
 
     @cached_property
     def _needs_short_ids(self) -> bool:
         """Mistral's templates refuse OpenAI's ids, and calls that have none."""
         arguments = _ARGUMENTS if self._takes_maps else json.dumps(_ARGUMENTS)
-        return any(not self._called(shape, arguments, "call_1") for shape in self._call_shapes[:1])
+        return bool(self._call_shape) and not self._called(self._call_shape, arguments, "call_1")
 
     @cached_property
     def _wants_reasoning_apart(self) -> bool:
@@ -210,8 +214,9 @@ class Dialect:
     def _answered(self, **keys: str) -> str:
         return self._try([_QUESTION, {**_ANSWER, **keys}])
 
-    def _called(self, shape: Shape, arguments: Any, call_id: str = _ID) -> str:
-        return self._try([_QUESTION, _calling(shape, arguments, call_id)], self._probed_tools)
+    def _called(self, shape: Shape | None, arguments: Any, call_id: str = _ID) -> str:
+        call = _calling(shape or wrapped, arguments, call_id)
+        return self._try([_QUESTION, call], self._probed_tools)
 
     def _try(
         self, messages: list[Any], tools: Any = None, before: str = "", *, ask: bool = False
@@ -227,11 +232,10 @@ def _calling(shape: Shape, arguments: Any, call_id: str = _ID) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _shaped(item: Record, shapes: list[Shape]) -> Record:
-    """As it is, unless the template reads only the other shape."""
-    if len(shapes) != 1 or not isinstance(item, Mapping) or shapes[0](item) is item:
+def _shaped(item: Record, shape: Shape | None) -> Record:
+    if shape is None or not isinstance(item, Mapping) or shape(item) is item:
         return item
-    return {**{key: item[key] for key in ("id",) if key in item}, **shapes[0](item)}
+    return {**{key: item[key] for key in ("id",) if key in item}, **shape(item)}
 
 
 def _encoded(arguments: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from importlib.metadata import version
 from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -17,7 +18,7 @@ from trainwright.sources.records.text import passages
 from trainwright.tokens.alphabet import Alphabet
 from trainwright.tokens.chat import ChatTemplate, Rendering, Script
 from trainwright.tokens.example import Tokens
-from trainwright.tokens.layouts import Chat, Document, Pair, Row, Tokenized
+from trainwright.tokens.layouts import BadRecord, Chat, Document, Pair, Row, Tokenized
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,6 +27,8 @@ Pieces = list[list[int]]
 """The tokens of prompts and responses in turn."""
 
 _SCRIPTS_AT_ONCE = 256
+_MOST_MESSAGES = 2000  # Finding each answer renders all that comes before it.
+_MOST_CHARACTERS = 10_000_000  # A tokenizer takes some 350 bytes of memory a token.
 
 
 class Choices(Protocol):
@@ -77,7 +80,10 @@ class Encoder:
         """All that decides the tokens, besides the records."""
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        text = (self.choices, tokenizer.special_tokens_map, self._bos, rules)
+        # Such as `split_special_tokens`, which the rules do not hold.
+        switches = sorted(item for item in tokenizer.init_kwargs.items() if type(item[1]) is bool)
+        code = (type(tokenizer).__name__, version("transformers"), version("tokenizers"))
+        text = (self.choices, tokenizer.special_tokens_map, self._bos, rules, switches, code)
         return xxhash.xxh3_128_hexdigest(repr(text).encode())
 
     def keep_template(self, extended: bool) -> None:
@@ -90,12 +96,16 @@ class Encoder:
 
     def render(self, row: Row) -> Rendering:
         match row:
-            case Chat():
+            case Chat(_, messages):
+                _require_at_most(_MOST_MESSAGES, len(messages), "messages")
+                characters = sum(len(message["content"]) for message in messages)
+                _require_at_most(_MOST_CHARACTERS, characters, "characters")
                 rendering = self.template.render(row)
                 rendering.is_corrected |= bool(rendering.unwanted and self._data.train_on_prompts)
                 return rendering
             case Pair() if row.prompt.strip() and row.response.strip():
                 rendering = Rendering([[row.plain_prompt], [row.response]])
+                _require_at_most(_MOST_CHARACTERS, rendering.characters, "characters")
                 why = "no chat template is used"
                 rendering.leave("values in `chat_template_kwargs`", why, len(row.options))
                 return rendering
@@ -182,6 +192,11 @@ def require_encoder(encoder: Encoder | None, name: str) -> Encoder:
             fix="set `tokenizer` to a name on the hub, a folder or `bytes`",
         )
     return encoder
+
+
+def _require_at_most(most: int, count: int, what: str) -> None:
+    if count > most:
+        raise BadRecord(f"has more than {most:,} {what}", fix="split it into shorter records")
 
 
 def _cut(tokens: list[int], offsets: list[tuple[int, int]], script: Script) -> Pieces:

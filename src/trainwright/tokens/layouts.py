@@ -305,9 +305,9 @@ def _are_parts(value: list[Any]) -> bool:
 def _content(value: Any) -> str:
     if not isinstance(value, list):
         return _text(value, "content")
-    if not _are_parts(value):
+    if not (_are_parts(value) and all("text" in str(part.get("type") or "text") for part in value)):
         raise BadRecord("has a message with a part that is not text")
-    if any(part.get("train") is False or part.get("weight") == 0 for part in value):
+    if any(part.get(key) == 0 for part in value for key in ("train", "training", "weight")):
         raise BadRecord(
             "marks a part of a message as not to be trained on", fix="mark whole messages"
         )

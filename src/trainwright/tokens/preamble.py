@@ -48,7 +48,8 @@ _REASONING = r"""    {%- set thought = message.reasoning_content or message.thin
         or message.reasoning %}
     {%- if thought and message.role == 'assistant' %}
         {%- set thought = '<think>\n' ~ thought | trim ~ '\n</think>\n\n' %}
-        {%- set message = dict(message, content=thought ~ (message.content or '')) %}
+        {%- set message = dict(message, content=thought ~ (message.content or ''),
+            reasoning_content=none, thinking=none, reasoning=none) %}
     {%- endif %}"""
 
 # It joins the user's turn beside it, since many templates want the roles to alternate.

@@ -7,23 +7,21 @@ so it cannot go stale. Its tokens are a Megatron pair, which is read in pieces a
 from __future__ import annotations
 
 import json
-import sys
-import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import cached_property
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import xxhash
 
 from trainwright.data.formats.megatron import MegatronDataset, MegatronWriter
 from trainwright.findings import TrainwrightError
-from trainwright.findings.text import printable
+from trainwright.findings.notices import progress
 from trainwright.sources.left_out import Account, LeftOut
 from trainwright.tokens.cache import cached
 from trainwright.tokens.chat import Rendering, allowing
@@ -31,11 +29,9 @@ from trainwright.tokens.encode import Encoded, Encoder
 from trainwright.tokens.example import Tokens
 from trainwright.tokens.layouts import Chat, Row
 from trainwright.train.batches.reader import source_name
-from trainwright.train.batches.rows import Rows, blame
+from trainwright.train.batches.rows import Rows
 
-T = TypeVar("T")
-
-_FORMAT = 3
+_FORMAT = 4
 _MOST_UNKNOWN = 0.01  # Of the characters.
 _FORMAT_1_FIELDS = {
     "Chat": ("layout", "messages", "tools"),
@@ -43,10 +39,7 @@ _FORMAT_1_FIELDS = {
     "Tokenized": ("pieces", "layout"),
     "Document": ("text", "layout"),
 }
-_PROGRESS_EVERY_S = 10
 _CHARACTERS_AT_ONCE = 1 << 19
-_MANY_MESSAGES = 2000  # Finding each answer renders all that comes before it.
-_MANY_CHARACTERS = 10_000_000  # A tokenizer takes some 350 bytes of memory a token.
 
 
 class Corpus:
@@ -130,21 +123,23 @@ class Corpus:
 
     def _build(self, folder: Path) -> None:
         records, loss_tokens, summary = array("q"), array("q"), _Summary()
-        writer = MegatronWriter(folder / "tokens", np.int32)
-        try:
-            for record, encoded in self._with_progress(self._encoded()):
+        label = f"tokenizing {source_name(self.rows.source)}"
+        with (
+            closing(MegatronWriter(folder / "tokens", np.int32)) as writer,
+            progress(label) as show,
+        ):
+            for record, encoded in enumerate(self._encoded()):
                 trained = list(map(count_trained, encoded.sequences))
                 summary.add(record, encoded, trained)
                 for marked in encoded.sequences:
                     writer.write(marked)
                     records.append(record)
                 loss_tokens.extend(trained)
+                show(record / self.num_records, f"{record:,} of {self.num_records:,} records")
             self._require_known(summary)
             writer.finish()
-            np.savez(folder / "sequences.npz", records=records, loss_tokens=loss_tokens)
-            (folder / "summary.json").write_text(summary.as_json())
-        finally:
-            writer.close()
+        np.savez(folder / "sequences.npz", records=records, loss_tokens=loss_tokens)
+        (folder / "summary.json").write_text(summary.as_json())
 
     def _require_known(self, summary: _Summary) -> None:
         share, allowed = summary.unknown / max(summary.characters, 1), self.encoder.leave_out
@@ -157,29 +152,16 @@ class Corpus:
                 + allowing("characters", allowed),
             )
 
-    def _with_progress(self, records: Iterator[T]) -> Iterator[tuple[int, T]]:
-        name, due = printable(source_name(self.rows.source)), time.monotonic() + _PROGRESS_EVERY_S
-        for number, record in enumerate(records):
-            if time.monotonic() > due:
-                due = time.monotonic() + _PROGRESS_EVERY_S
-                print(f"tokenizing {name}: {number:,} of {self.num_records:,}", file=sys.stderr)
-            yield number, record
-
     def _encoded(self) -> Iterator[Encoded]:
         pending: list[tuple[Row, Rendering]] = []
         characters = 0
         for row, file, line in self.rows:
-            row = self.encoder.styled(row)
-            if isinstance(row, Chat) and len(row.messages) > _MANY_MESSAGES:
-                _warn_of_size(file, line, f"{len(row.messages):,} messages, and may take minutes")
-            with blame(file, line):
+            row, rendering = self.encoder.styled(row), Rendering()
+            with self.rows.checking(file, line, rendering.left_out.append):
                 rendering = self.encoder.render(row)
-            sizes = [sum(map(len, script)) for script in rendering.scripts]
-            if (most := max(sizes, default=0)) > _MANY_CHARACTERS:
-                _warn_of_size(file, line, f"{most:,} characters, and may take gigabytes")
             pending.append((row, rendering))
             # A record costs something even when it has no text.
-            characters += 256 + sum(sizes)
+            characters += 256 + rendering.characters
             if characters > _CHARACTERS_AT_ONCE:
                 yield from self.encoder.encode(pending)
                 pending, characters = [], 0
@@ -203,13 +185,15 @@ class _Summary:
             self._digest.update(marked.astype("<i4").tobytes())
         self._is_extended |= rendering.is_extended
         self._is_corrected |= rendering.is_corrected
-        self.characters += sum(len(piece) for script in rendering.scripts for piece in script)
+        self.characters += rendering.characters
         self.unknown += unknown
         if unknown > self.worst[0]:
             self.worst = unknown, record
         rendering.leave("characters", "the tokenizer has no token for them", unknown)
-        why = "their text, prompt or response is empty, or no answer in them is to be trained on"
-        rendering.leave("records", why, not any(trained))
+        if not (any(trained) or any(entry.what == "records" for entry in rendering.left_out)):
+            rendering.leave(
+                "records", "their text, prompt or answers are empty or not to be trained"
+            )
         for entry in rendering.left_out:
             self._account.add(entry._replace(example=str(record)))
 
@@ -223,9 +207,3 @@ class _Summary:
 def count_trained(marked: Tokens) -> int:
     """Nothing predicts the first token, so it does not count."""
     return int(np.count_nonzero(marked[1:] >= 0))
-
-
-def _warn_of_size(file: str, line: int, problem: str) -> None:
-    """At once: the plan is shown only after the wait, if the memory lasts."""
-    message = f"warning: the record at {file}:{line} has {problem} to tokenize; split it"
-    print(printable(message), file=sys.stderr)

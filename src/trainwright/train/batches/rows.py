@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import random
 import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from trainwright.findings import TrainwrightError
-from trainwright.findings.text import did_you_mean
+from trainwright.findings.text import did_you_mean, excerpt
 from trainwright.sources.files import format_of
 from trainwright.sources.left_out import Account, LeftOut
+from trainwright.tokens.chat import allowing
 from trainwright.tokens.conventions import flag_against, honour
 from trainwright.tokens.layouts import (
     IN_CELLS,
@@ -44,7 +45,7 @@ class Rows:
         built_in = source.path if is_plain and source.path in BUILT_IN else None
         self._spec = source.preprocess or built_in
         self._preprocess = load_preprocess(self._spec, config.import_paths)
-        self._dtype = config.data.token_dtype or "int64"
+        self._dtype, self._leave_out = config.data.token_dtype or "int64", config.data.leave_out
         self.left_out = Account()  # By the latest iteration.
         self.is_corrected = False
         """Whether a row that was read is other than `bare` gives it."""
@@ -53,18 +54,33 @@ class Rows:
         self.left_out = Account()
         for fields, unread, file, line in self._records(self.left_out):
             left_out: list[LeftOut] = []
-            with blame(file, line):
+            row = None
+            with self.checking(file, line, left_out.append):
                 row = self._row(fields, unread, file, left_out)
             for entry in left_out:
-                if entry.count:
-                    self.left_out.add(entry._replace(example=f"{file}:{line}"))
+                self.left_out.add(entry._replace(example=f"{file}:{line}"))
             if row is not None:
                 yield row, file, line
 
+    @contextmanager
+    def checking(self, file: str, line: int, leave: Callable[[LeftOut], None]) -> Iterator[None]:
+        """Refuse a record that cannot be trained on, or `leave` it out if the config says so."""
+        try:
+            yield
+        except BadRecord as problem:
+            if "records" not in self._leave_out:
+                raise TrainwrightError(
+                    f"the record at {file}:{line} {problem}",
+                    cause="input-invalid",
+                    fix=f"{problem.fix}; or skip such records with "
+                    + allowing("records", self._leave_out),
+                ) from None
+            leave(LeftOut("records", 1, f"each {excerpt(str(problem), 200)}", f"{file}:{line}"))
+
     def bare(self) -> Iterator[Row]:
         """Each record's layout alone, by which a data state of format 1 knows it."""
-        for fields, _, file, line in self._records(Account()):
-            with blame(file, line):
+        for fields, _, file, _ in self._records(Account()):
+            with suppress(BadRecord):
                 yield self._bare(Columns(fields), in_cells=_format_of(file) == "csv")
 
     def _records(self, account: Account) -> Iterator[tuple[Record, list[str], str, int]]:
@@ -78,10 +94,10 @@ class Rows:
                 if self._spec is None:
                     yield record, [], file, line
                     continue
-                with blame(file, line):
+                with self.checking(file, line, account.add):
                     fields = self._preprocessed(watched := Watched(record))
-                unread = {} if fields is watched else watched.unread
-                yield fields, [k for k, v in unread.items() if not is_empty(v)], file, line
+                    unread = {} if fields is watched else watched.unread
+                    yield fields, [k for k, v in unread.items() if not is_empty(v)], file, line
 
     def _row(
         self, fields: Record, unread: list[str], file: str, left_out: list[LeftOut]
@@ -92,7 +108,7 @@ class Rows:
         columns = Columns(fields)
         if key := flag_against(columns, as_text=self._as_text):
             self.is_corrected = True
-            left_out.append(LeftOut("records", 1, f"their `{key}` is false", ""))
+            left_out.append(LeftOut("records", 1, f"their `{key}` is false or 0", ""))
             return None
         bare = self._bare(columns)
         row = honour(bare, columns, self._dtype, left_out)
@@ -144,16 +160,6 @@ class Rows:
                 fix="have the function return a dict with `prompt` and `response`, or `messages`",
             )
         return result
-
-
-@contextmanager
-def blame(file: str, line: int) -> Iterator[None]:
-    try:
-        yield
-    except BadRecord as problem:
-        raise TrainwrightError(
-            f"the record at {file}:{line} {problem}", cause="input-invalid", fix=problem.fix
-        ) from None
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from trainwright.train.config.values import (
 )
 
 Dtype = Literal["fp32", "bf16", "fp16"]
-Loss = Literal["tool_calls", "tools", "reasoning", "messages", "characters"]
+Loss = Literal["tool_calls", "tools", "reasoning", "messages", "characters", "records"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +162,7 @@ class Data:
     prompt_style: Literal["auto", "chat", "plain"] = "auto"
     # What the chat template or the tokenizer may drop from a record without stopping the run.
     # The template is then given no place for `tool_calls`, `tools` or `reasoning`.
+    # `records` skips each record that would be refused.
     leave_out: tuple[Loss, ...] = ()
     # A step takes int(batch.size * this) examples. auto: as many as fill batch.size rows.
     packing_ratio: Positive | Literal["auto"] = 1.0
