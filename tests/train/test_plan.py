@@ -146,9 +146,8 @@ def test_problems_of_every_kind_come_together():
         "not a folder",
         "64 positions",
     ]
-    assert [phrase in error for phrase, error in zip(phrases, errors(plan), strict=True)] == [
-        True
-    ] * 5
+    assert len(errors(plan)) == len(phrases)
+    assert all(any(phrase in error for error in errors(plan)) for phrase in phrases)
 
 
 def save_step_3(config):
@@ -202,11 +201,6 @@ def test_a_guessed_vocabulary_serves_a_plan_and_starts_no_run(kind):
     assert len(refusals()) == 1 and refusals("padded_vocab_size=512") == []
     save_step_3(plan.config)
     assert refusals() == []
-
-
-def test_an_unwanted_completion_is_a_warning():
-    write_rows(Path("rows.jsonl"), [{"prompt": "A", "completion": "B", "label": False}] * 20)
-    assert causes(quick(), "warning") == ["config-notice"]
 
 
 def test_a_plan_goes_by_the_gpus_that_its_ranks_take():

@@ -1,5 +1,10 @@
 """Under LoRA, the tokens that the base model never learned are trained."""
 
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -10,6 +15,7 @@ from tests.train.engine.ranks import Run, metrics
 from tests.train.engine.test_export import LORA, assert_holds_what_was_learned, save_pretrained
 from trainwright.cli.main import main
 from trainwright.tokens.tokenizer import load_tokenizer
+from trainwright.train.config import load
 from trainwright.train.config.tokenizer import open_tokenizer
 from trainwright.train.model import model_config
 from trainwright.train.model.architecture import tokens_to_train
@@ -101,3 +107,27 @@ def test_a_templates_tokens_are_new_to_a_model_that_stops_at_none_of_them(
     config = tiny.config(model=model, tokenizer={}, data=data)
 
     assert tokens_to_train(config, model_config(config), open_tokenizer(config)) == expected
+
+
+def test_the_markers_of_another_template_are_new_although_it_ends_as_the_model_does(tmp_path):
+    base = save_pretrained(tmp_path, "llama", vocab_size=300, eos_token_id=256)
+    load_tokenizer(base, extra_special_tokens=["<|end|>", "<|spare|>"]).save_pretrained(base)
+    options = {"chat_template": TEMPLATE + "{{ eos_token }}"}
+    config = tiny.config(model={"name": base, "lora": 2}, tokenizer={"options": options})
+
+    assert tokens_to_train(config, model_config(config), open_tokenizer(config)) == [257]
+
+
+def test_a_released_run_goes_on_and_begins_to_train_its_stop_token(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released"), tmp_path / "released"))
+    monkeypatch.chdir("commands")
+    stops_elsewhere = json.loads(Path("base/config.json").read_text()) | {"eos_token_id": 0}
+    Path("base/config.json").write_text(json.dumps(stops_elsewhere))
+    released = json.loads(Path("runs.json").read_text())["LoRA"]
+    out = Path("runs", Path(released["out"]).name)
+
+    Run(replace(load(out / "run-config.json"), export=None), out).succeed()
+
+    assert metrics(out, "loss")[3] == pytest.approx(released["losses"][2], abs=1e-4)
+    stored = tiny.stored_weights(out / "checkpoints/step-4")
+    assert any(key.endswith("lora_rows") and rows.any() for key, rows in stored.items())

@@ -31,6 +31,7 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> PeftModel:
 def attach(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
     from peft import PeftModel, get_peft_model
 
+    settings.base_model_name_or_path = None  # peft fills it in, and warns if it was another.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
         adapted = get_peft_model(model, settings)

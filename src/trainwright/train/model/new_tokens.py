@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trainwright.findings import TrainwrightError
 from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.config import Config
+from trainwright.train.config.schema import Data
 
 ROWS, TOKENS = "lora_rows", "lora_tokens"
 
@@ -32,14 +33,15 @@ def new_tokens(
     if "trainable_token_indices" in model.lora.options:
         return []
     new = set(range(rows, len(tokenizer)))
+    markers = _markers(tokenizer, config.data)
+    if ends and markers.isdisjoint(ends):
+        new |= markers  # A base model whose tokenizer only reserves them for a chat model.
     if config.tokenizer.name not in (None, model.name) or config.tokenizer.options:
         with suppress(TrainwrightError):  # The model comes without a tokenizer.
             trusted = model.trust_remote_code
             own = load_tokenizer(model.name, revision=model.revision, trust_remote_code=trusted)
             new.update(id for _, id in tokenizer.get_vocab().items() - own.get_vocab().items())
-    markers = _markers(tokenizer, is_plain=config.data.prompt_style == "plain")
-    if ends and markers.isdisjoint(ends) and config.data.task != "pretrain":
-        new |= markers  # A base model whose tokenizer only reserves them for a chat model.
+            new |= markers - _markers(own, config.data) - set(ends)
     return sorted(new)
 
 
@@ -80,9 +82,11 @@ def merge_rows(model: PreTrainedModel) -> None:
         delattr(layer, TOKENS)
 
 
-def _markers(tokenizer: PreTrainedTokenizerBase, *, is_plain: bool) -> set[int]:
+def _markers(tokenizer: PreTrainedTokenizerBase, data: Data) -> set[int]:
     """The added tokens that examples are framed with."""
-    template = "" if is_plain else str(tokenizer.chat_template or "")
+    if data.task == "pretrain":
+        return set()
+    template = "" if data.prompt_style == "plain" else str(tokenizer.chat_template or "")
     markers = {id for token, id in tokenizer.get_added_vocab().items() if token in template}
     if (not template or "eos_token" in template) and tokenizer.eos_token_id is not None:
         markers.add(tokenizer.eos_token_id)
