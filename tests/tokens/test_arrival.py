@@ -233,6 +233,8 @@ def test_a_marked_record_is_counted_and_not_trained(tmp_path, mark, preprocess):
 
     assert answers(config, SMOLLM2) == ["A", "A"]
     assert left_out(config) == {"records": 1}
+    with pytest.raises(TrainwrightError, match=f"no sample.*their `{next(iter(mark))}` is false"):
+        left_out(make_config(write_jsonl(file, records[:1])))
 
 
 def test_a_label_of_0_is_a_class(config_of):

@@ -45,7 +45,7 @@ def test_a_length_that_loses_little_is_counted_and_allowed(tmp_path, tokenizer):
 def test_a_length_that_masks_every_record_is_an_error(tmp_path, tokenizer):
     file = write_jsonl(tmp_path / "d.jsonl", pairs(43))
 
-    with pytest.raises(TrainwrightError, match=r"(?s)43 records.*first 2\b.*raise data.seq_len"):
+    with pytest.raises(TrainwrightError, match=r"(?s)prompt alone fills.*raise data.seq_len"):
         describe(make_config(file, seq_len=2, overlong="cut"), tokenizer)
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from trainwright.data.sampling.order import apportion
 from trainwright.findings import TrainwrightError
-from trainwright.findings.text import counted
 from trainwright.tokens.encode import Encoder
 from trainwright.train.batches.finetuning import Examples
 from trainwright.train.batches.identity import Identity
@@ -35,7 +34,7 @@ class Splits:
         for part in train:
             if isinstance(part.reader, Examples) and data.overlong == "auto":
                 part.reader.require_whole(source_name(part.source))
-            _require_samples(part, self.seq_len)
+            _require_samples(part)
         if not held_out:
             train, held_out = _hold_out(train, data)
         self.train = training_mix(train, data)
@@ -108,17 +107,17 @@ def _boundary(data: Data, encoder: Encoder | None) -> Boundary | None:
     return Boundary(after=encoder.eos[0])
 
 
-def _require_samples(part: Part, seq_len: int) -> None:
+def _require_samples(part: Part) -> None:
     if len(part):
         return
-    problem, fix = "holds no sample to train on", "check the data, and the split that is named"
-    if isinstance(part.reader, Examples) and (records := part.reader.corpus.num_records):
-        problem = f"has {counted(records, 'record')}, and none has a token to train on"
-        fix = "give each a prompt, and a response that is neither empty nor marked as unwanted"
-        if part.reader.corpus.loss_tokens.any():
-            problem += f" within its first {seq_len:,}"
-            fix = "raise data.seq_len, or shorten the prompts"
-    raise TrainwrightError(f"{source_name(part.source)} {problem}", cause="input-invalid", fix=fix)
+    reasons = {e.what: e.why for e in part.reader.left_out if e.what in ("records", "examples")}
+    fix = "mend the records" if reasons else "check the data, and the split that is named"
+    raise TrainwrightError(
+        f"{source_name(part.source)} holds no sample to train on"
+        + "".join(f"; {what} are left out since {why}" for what, why in reasons.items()),
+        cause="input-invalid",
+        fix="raise data.seq_len, or shorten the prompts" if "examples" in reasons else fix,
+    )
 
 
 def _hold_out(parts: list[Part], data: Data) -> tuple[list[Part], list[Part]]:
