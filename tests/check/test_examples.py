@@ -9,7 +9,7 @@ from tests.support import REPOSITORY
 from trainwright.cli.flags import Parser
 from trainwright.cli.launch_flags import add_launch_flags, job_from
 from trainwright.findings import Platform
-from trainwright.findings.limit_fixes import OPEN_FILES, Wanted, limit_fixes
+from trainwright.findings.fixes import OPEN_FILES, Wanted, limit_fixes
 
 EXAMPLES = REPOSITORY / "examples" / "containers"
 WANTED = Wanted.shm() | Wanted(open_files=OPEN_FILES, memlock=True)

@@ -13,8 +13,7 @@ from itertools import zip_longest
 import pytest
 
 from tests.explain.cases import gist, read
-from trainwright.explain import explain
-from trainwright.explain.files import explain_files
+from trainwright.explain import explain, explain_files
 
 STAMP = "2025-03-01T02:11:09.123456789Z"
 JOBS = {

@@ -3,15 +3,14 @@ from pathlib import Path
 import pytest
 
 from tests.support import REPOSITORY
-from trainwright.explain import explain, is_aftermath, pages
-from trainwright.explain.phrases import Phrasebook, compiled, literal_words
-from trainwright.explain.reading import course, exits
-from trainwright.explain.reading.reader import Reader
+from trainwright.explain import exits, explain, is_aftermath, pages, progress
+from trainwright.explain.log import Log
+from trainwright.explain.patterns import Patterns, compiled, literal_words
 from trainwright.explain.rule import Role
 from trainwright.explain.rules import RULES
 from trainwright.findings.catalogue import CAUSES
 
-ALL_RULES = (*RULES, *dict.fromkeys(exits.BY_SIGNAL.values()), exits.FAILED, course.NAN_LOSS)
+ALL_RULES = (*RULES, *dict.fromkeys(exits.BY_SIGNAL.values()), exits.FAILED, progress.NAN_LOSS)
 
 
 def each(rules):
@@ -22,9 +21,9 @@ def each(rules):
 
 @each([rule for rule in ALL_RULES if rule.role is not Role.NOISE])
 def test_a_rule_is_the_reading_of_its_example(rule):
-    reader = Reader()
-    reader.read([rule.example.encode()], "log")
-    assert [event.rule for event in reader.log.events] == [rule]
+    log = Log()
+    log.read([rule.example.encode()], "log")
+    assert [event.rule for event in log.events] == [rule]
 
 
 @each([rule for rule in ALL_RULES if rule.role in (Role.ERROR, Role.FATAL, Role.GUESS)])
@@ -52,7 +51,7 @@ def test_a_message_that_the_job_survived_is_no_failure(rule):
 
 def test_rules_are_well_formed():
     for rule in ALL_RULES:
-        assert {rule.cause, *rule.rivals} <= CAUSES.keys()
+        assert {rule.cause, *rule.alternatives} <= CAUSES.keys()
         for pattern in (*rule.patterns, rule.within, rule.unless):
             compiled(pattern)
         is_own_doubt = rule.confidence == "possible" and rule.role in (Role.ERROR, Role.FATAL)
@@ -76,7 +75,7 @@ def test_a_pattern_is_indexed_by_the_words_that_every_match_holds(pattern, wordi
 
 def test_a_pattern_with_no_whole_word_is_refused():
     with pytest.raises(ValueError, match="needs a whole word"):
-        Phrasebook([(r"out of memory|\w+Error", None)])
+        Patterns([(r"out of memory|\w+Error", None)])
 
 
 def test_the_manuals_pages_are_current():

@@ -5,23 +5,18 @@ import pytest
 import yaml
 
 from trainwright.findings import Platform
-from trainwright.findings import limit_fixes as fixes
-from trainwright.findings.limit_fixes import Wanted, limit_fixes
+from trainwright.findings.catalogue import CAUSES
+from trainwright.findings.fixes import SOFT_OPEN_FILES_FIX, Wanted, limit_fixes
 
 EVERYTHING = Wanted(shm_gib=8, memory_gib=32, open_files=65536, memlock=True, processes=True)
-EACH_LIMIT = [
-    fixes.shm_fixes,
-    fixes.open_files_fixes,
-    fixes.memlock_fixes,
-    fixes.process_fixes,
-    fixes.memory_fixes,
-]
+EACH_LIMIT = ["shm-exhausted", "open-files-limit", "memlock-limit", "process-limit", "host-oom"]
 
 
 @pytest.mark.parametrize("platform", Platform)
-@pytest.mark.parametrize("fixes_for", EACH_LIMIT)
-def test_every_platform_has_a_fix_in_plain_ascii(platform, fixes_for):
-    text = "".join(f"{fix.text}{fix.command}" for fix in fixes_for(platform))
+@pytest.mark.parametrize("cause", EACH_LIMIT)
+def test_every_platform_has_a_fix_in_plain_ascii(platform, cause):
+    fixes = limit_fixes(platform, CAUSES[cause].limit)
+    text = "".join(f"{fix.text}{fix.command}" for fix in fixes)
     assert text.isascii() and text
     assert "ulimit -n unlimited" not in text
 
@@ -61,7 +56,7 @@ def test_the_line_for_limits_d_writes_one_limit_a_line():
 
 
 def test_the_soft_limit_fix_works_in_a_shell():
-    script = f"ulimit -Sn 64; {fixes.SOFT_OPEN_FILES_FIX.command}; ulimit -Sn; ulimit -Hn"
+    script = f"ulimit -Sn 64; {SOFT_OPEN_FILES_FIX.command}; ulimit -Sn; ulimit -Hn"
     soft, hard = subprocess.check_output(["sh", "-c", script], text=True).split()
     assert soft == hard
 

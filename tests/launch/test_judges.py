@@ -6,7 +6,7 @@ import pytest
 
 from trainwright.findings import Finding, Platform, TrainwrightError
 from trainwright.findings.vote import minority
-from trainwright.launch import review, unattended
+from trainwright.launch import review
 from trainwright.launch.evidence import (
     Activity,
     Call,
@@ -19,7 +19,7 @@ from trainwright.launch.evidence import (
     one_world,
 )
 from trainwright.launch.job import Job, Supervision
-from trainwright.launch.journal import Journal
+from trainwright.launch.journal import PLATFORM_FILES, Journal, tell_platform
 from trainwright.launch.judge.crashes import blame
 from trainwright.launch.judge.hangs import find_hang
 from trainwright.launch.run_dir import Peers, RunDir
@@ -313,8 +313,8 @@ def test_a_peer_counts_only_once_its_file_has_changed(tmp_path):
 
 @pytest.mark.parametrize("platform", [Platform.KUBERNETES, Platform.SAGEMAKER])
 def test_the_verdict_goes_where_the_platform_shows_it(tmp_path, monkeypatch, platform):
-    monkeypatch.setitem(unattended.PLATFORM_FILES, platform, tmp_path / "file")
-    unattended.tell_platform(Finding("gpu-oom", "rank 3 " + "\u00e9 " * 9000), platform)
+    monkeypatch.setitem(PLATFORM_FILES, platform, tmp_path / "file")
+    tell_platform(Finding("gpu-oom", "rank 3 " + "\u00e9 " * 9000), platform)
     assert (tmp_path / "file").read_text().startswith("error[gpu-oom]: rank 3")
     assert (tmp_path / "file").stat().st_size <= 4096
 

@@ -10,7 +10,7 @@ from trainwright.check.job import PlannedJob
 from trainwright.check.shortage import Shortage
 from trainwright.check.transport import job_gpus
 from trainwright.findings import Evidence, Finding, Fix
-from trainwright.findings.limit_fixes import (
+from trainwright.findings.fixes import (
     OPEN_FILES,
     SOFT_MEMLOCK_FIX,
     SOFT_OPEN_FILES_FIX,

@@ -9,7 +9,7 @@ from trainwright.check.job import PlannedJob
 from trainwright.check.shortage import Shortage
 from trainwright.check.transport import NcclShm, job_gpus, nccl_shm
 from trainwright.findings import Evidence, Finding, Fix
-from trainwright.findings.limit_fixes import CLEAN_FIX, Wanted
+from trainwright.findings.fixes import CLEAN_FIX, Wanted
 from trainwright.findings.text import counted, format_bytes, format_list
 from trainwright.host import Host
 from trainwright.host.disks import NO_SPACE

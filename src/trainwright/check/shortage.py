@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import reduce
 
 from trainwright.findings import Finding, Fix, Platform
-from trainwright.findings.limit_fixes import CONTAINERS, Wanted, limit_fixes
+from trainwright.findings.fixes import CONTAINERS, Wanted, limit_fixes
 
 
 @dataclass(frozen=True, kw_only=True)

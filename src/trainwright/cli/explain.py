@@ -13,7 +13,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from trainwright.explain.files import explain_files
+from trainwright.explain import explain_files
 from trainwright.findings import Platform, Report, TrainwrightError
 from trainwright.findings.catalogue import CAUSES, fixes_for
 from trainwright.findings.render import show

@@ -8,11 +8,11 @@ from trainwright.cli.flags import path_for
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_duration, format_list, mask_secrets, printable
-from trainwright.launch.evidence import Node, Rank, Stack, grouped, hosts_of, ranks_of
-from trainwright.launch.phrases import doing, gist, name_of, position
+from trainwright.findings.vote import grouped
+from trainwright.launch.evidence import Node, Rank, Stack, hosts_of, ranks_of
 from trainwright.launch.review import latest_attempt, latest_run
 from trainwright.launch.run_dir import DEFAULT_PARENT
-from trainwright.launch.stacks import format_frame, users_frame
+from trainwright.launch.stacks import doing, format_frame, gist, name_of, position, users_frame
 
 _MOST_HOSTS = 4
 

@@ -1,19 +1,29 @@
 """The root cause from any training log, or an honest "cannot tell".
 
-`reading` turns text into events by the `rules`, and `judging` turns those into findings.
+Reading: sources -> prefilter -> lines -> tracebacks, exits, progress -> events (by `rules`) -> log
+Judging: log -> judge (with blame and hangs) -> verdict -> findings
 """
 
 from __future__ import annotations
 
-from trainwright.explain.files import explain_sources
-from trainwright.explain.judging.judge import root_cause
-from trainwright.explain.judging.verdict import restated
-from trainwright.explain.reading.reader import Log, Reader
-from trainwright.explain.reading.sources import Source
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from trainwright.explain.judge import judge, root_cause
+from trainwright.explain.log import Log
 from trainwright.explain.rule import Role
-from trainwright.findings import Finding, Platform, Report
+from trainwright.explain.sources import Empty, NotText, Source, find_sources
+from trainwright.explain.verdict import restated
+from trainwright.findings import Finding, Fix, Platform, Report
+from trainwright.findings.text import format_list
 
 __all__ = ["explain", "is_aftermath", "own_failure"]
+
+_MOST_NAMED = 3
+_AS_TEXT = Fix(
+    "give the job's output as text or gzip, with its standard error, where the errors go:",
+    "YOUR LAUNCH COMMAND 2>&1 | tee job.log",
+)
 
 
 def explain(text: str | bytes) -> Report:
@@ -43,6 +53,37 @@ def is_aftermath(text: str) -> bool:
 
 
 def _read(text: str, source: str) -> Log:
-    reader = Reader()
-    reader.read([text.encode(errors="replace")], source)
-    return reader.log
+    log = Log()
+    log.read([text.encode(errors="replace")], source)
+    return log
+
+
+def explain_files(names: Iterable[str]) -> Report:
+    """One report on all these files and folders, as the output of one job. `-` is stdin."""
+    return explain_sources(find_sources(names))
+
+
+def explain_sources(sources: Sequence[Source]) -> Report:
+    log = Log()
+    empty: list[str] = []
+    unreadable: list[str] = []
+    ends: list[str] = []
+    for source in sources:
+        on_break = partial(ends.append, f"the end of {source.name} is damaged or missing")
+        try:
+            log.read(source.blocks(on_break), source.name, source.rank)
+        except NotText as reason:
+            (empty if isinstance(reason, Empty) else unreadable).append(f"{source.name} {reason}")
+    if len(empty) + len(unreadable) == len(sources):
+        return Report.of([_not_read("nothing to explain", unreadable + empty)])
+    report = judge(log)
+    if left_out := unreadable + ends:
+        return Report.of([*report.findings, _not_read("left out", left_out)])
+    return report
+
+
+def _not_read(outcome: str, reasons: list[str]) -> Finding:
+    """A warning, since what was not read shows no healthy job either."""
+    more = [f"{len(reasons) - _MOST_NAMED:,} more"] if reasons[_MOST_NAMED:] else []
+    summary = f"{outcome}: {format_list(reasons[:_MOST_NAMED] + more)}"
+    return Finding("not-checked", summary, "warning", fixes=(_AS_TEXT,))

@@ -7,12 +7,13 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainwright.explain.reading import exits
-from trainwright.explain.reading.course import NAN_LOSS
+from trainwright.explain import exits
+from trainwright.explain.progress import NAN_LOSS
 from trainwright.explain.rule import Role
 from trainwright.explain.rules import RULES
 from trainwright.findings import Platform
-from trainwright.findings.catalogue import CAUSES, GROUPS, Cause, fixes_for
+from trainwright.findings.catalogue import CAUSES, GROUPS, fixes_for
+from trainwright.findings.fixes import Cause
 
 _GENERATED = "<!-- Written by `python -m trainwright.explain.pages docs`; edit the catalogue. -->"
 _ALL_RULES = (*RULES, *dict.fromkeys(exits.BY_SIGNAL.values()), NAN_LOSS)
@@ -63,7 +64,7 @@ def _blocks(cause: Cause, platform: Platform, width: int) -> Iterator[str]:
     shared = [
         rule
         for rule in _ALL_RULES
-        if rule.confidence == "possible" and cause.name in (rule.cause, *rule.rivals[:3])
+        if rule.confidence == "possible" and cause.name in (rule.cause, *rule.alternatives[:3])
         if rule.role is not Role.GUESS  # Its example is no program's message.
     ]
     for heading, rules in (

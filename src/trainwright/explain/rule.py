@@ -41,7 +41,7 @@ class Rule:
     confidence: Confidence = "proven"
     within: str = ""  # Must also be found in the traceback: its frames or its messages.
     unless: str = ""  # Must not be found there.
-    rivals: tuple[str, ...] = ()  # Other causes of this message, which the log may show.
+    alternatives: tuple[str, ...] = ()  # Other causes of this message, which the log may show.
     fix: Fix | None = None  # Goes before the cause's fixes. If in doubt, the step that decides.
 
     @property

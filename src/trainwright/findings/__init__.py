@@ -1,8 +1,15 @@
 """What can go wrong, and the one way in which every command says it."""
 
 from trainwright.findings.errors import TrainwrightError
-from trainwright.findings.model import Confidence, Evidence, Finding, Fix, Report, Severity
-from trainwright.findings.platform import Platform
+from trainwright.findings.model import (
+    Confidence,
+    Evidence,
+    Finding,
+    Fix,
+    Platform,
+    Report,
+    Severity,
+)
 
 __all__ = [
     "Confidence",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from enum import Enum
 from typing import Any, Literal
 
 from trainwright.findings.render import render
@@ -108,3 +109,16 @@ class Report:
 
     def __str__(self) -> str:
         return render(self)
+
+
+class Platform(Enum):
+    """Where a job runs. It selects the wording of a fix, and nothing else."""
+
+    DOCKER = "docker"  # Compose looks the same from inside, so it gets both fixes.
+    PODMAN = "podman"
+    KUBERNETES = "kubernetes"
+    SLURM = "slurm"
+    SAGEMAKER = "sagemaker"
+    ECS = "ecs"  # AWS Batch too.
+    LINUX = "linux"
+    UNKNOWN = "unknown"  # A log that does not show where it was written.

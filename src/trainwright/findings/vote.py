@@ -1,14 +1,23 @@
-"""Which ranks are to blame when they disagree."""
+"""Sort ranks into sides, and say which are to blame when the sides disagree."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-Voter = TypeVar("Voter")
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 
 
-def minority(sides: Collection[Sequence[Voter]]) -> list[Voter]:
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups: dict[Key, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def minority(sides: Collection[Sequence[T]]) -> list[T]:
     """All but the largest side; everyone, if there is a tie for that."""
     most = max(map(len, sides), default=0)
     is_tie = sum(len(side) == most for side in sides) > 1

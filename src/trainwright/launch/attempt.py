@@ -6,8 +6,9 @@ import contextlib
 import os
 import selectors
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +19,10 @@ from trainwright.launch.environment import environments, job_environment
 from trainwright.launch.evidence import Node, Rank, Stack
 from trainwright.launch.job import Job, Route, Supervision
 from trainwright.launch.journal import Journal
-from trainwright.launch.observe.agents import Agents
-from trainwright.launch.observe.node import LocalNode
+from trainwright.launch.observe import Agents, LocalNode
 from trainwright.launch.output import Log, Output
 from trainwright.launch.reaper import signal_all
 from trainwright.launch.run_dir import RunDir
-from trainwright.launch.signals import FORWARDED, STOPPING
 from trainwright.launch.stacks import parse_fault
 from trainwright.launch.watch import Watch
 
@@ -32,6 +31,10 @@ _LOOK_EVERY = 1.0
 _BLIND_AFTER = 60.0
 # A rank that is blocked in a collective cannot run its handler, so waiting longer gains nothing.
 _GRACE_WHEN_HUNG = 2.0
+
+_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+_OTHER_SIGNALS = (signal.SIGCHLD, signal.SIGWINCH, signal.SIGTSTP)
 
 
 class Attempt:
@@ -261,9 +264,9 @@ class Attempt:
 
     def _on_signals(self, pipe: int) -> None:
         for number in os.read(pipe, 256):
-            if number in FORWARDED:
+            if number in _FORWARDED:
                 self._forward(number)
-            elif number in STOPPING and self._ending is None:
+            elif number in _STOPPING and self._ending is None:
                 self._end(stopped_by=number)
                 self._stop(number)
                 self._saved = 0
@@ -278,3 +281,20 @@ class Attempt:
 
     def _on_trouble(self) -> None:
         self._node.sample_limits(self._now)
+
+
+@contextlib.contextmanager
+def signal_pipe() -> Iterator[int]:
+    """A descriptor that yields one byte, its number, for each signal."""
+    with contextlib.ExitStack() as undo:
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        undo.callback(os.close, reader)
+        undo.callback(os.close, writer)
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+            for number in (*_STOPPING, *_FORWARDED, *_OTHER_SIGNALS):
+                is_under_nohup = signal.getsignal(number) == signal.SIG_IGN
+                if not (number == signal.SIGHUP and is_under_nohup):
+                    before = signal.signal(number, lambda *_: None)
+                    undo.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield reader

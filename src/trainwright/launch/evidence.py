@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from trainwright.findings import Finding, Platform
 from trainwright.findings.text import excerpt, mask_secrets
@@ -25,7 +24,6 @@ _BUSY_CORES, _BUSY_IO_PER_SECOND = 0.05, 1024
 _DEBUGGER = re.compile(r"/(?:[bp]db|debugger|pydevd)\.py$")
 _JOBS_WORDS = ("traceback", "hidden", "fault", "tail")  # The fields that may hold a secret.
 
-Key = TypeVar("Key", bound=Hashable)
 
 # "unwatched" has no agent; "joining" is inside init_process_group; "left" has destroyed the group.
 Phase = Literal["unwatched", "starting", "joining", "joined", "left"]
@@ -228,13 +226,6 @@ def numbers_of(ranks: Iterable[Rank]) -> tuple[int, ...]:
 
 def hosts_of(ranks: Iterable[Rank]) -> tuple[str, ...]:
     return tuple(sorted({rank.host for rank in ranks if rank.host}))
-
-
-def grouped(ranks: Iterable[Rank], key: Callable[[Rank], Key]) -> dict[Key, list[Rank]]:
-    groups: dict[Key, list[Rank]] = defaultdict(list)
-    for rank in ranks:
-        groups[key(rank)].append(rank)
-    return groups
 
 
 def world_size_of(nodes: Iterable[Node]) -> int:

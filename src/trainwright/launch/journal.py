@@ -1,21 +1,32 @@
-"""The warnings and notes of a run: shown when they arise, and kept for its report."""
+"""What a run tells people: on the console, in its report, to the platform and to a hook."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import select
+import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from trainwright.findings import Finding, Report
-from trainwright.findings.render import show
+from trainwright.findings import Finding, Platform, Report
+from trainwright.findings.render import render, show
 from trainwright.launch.output import Output
 from trainwright.launch.run_dir import RunDir, read_report
 
 _MOST_FINDINGS = 50
 _NO_MORE = Finding("not-checked", f"warnings past the first {_MOST_FINDINGS} are left out", "note")
+
+# `kubectl describe pod` shows the first; SageMaker gives the second as the job's FailureReason.
+PLATFORM_FILES = {
+    Platform.KUBERNETES: Path("/dev/termination-log"),
+    Platform.SAGEMAKER: Path("/opt/ml/output/failure"),
+}
+_MOST_BYTES = 4096  # Kubernetes keeps no more.
+_HOOK_SECONDS = 120
 
 
 class Journal:
@@ -54,3 +65,33 @@ class Journal:
             show(what)
             if self.output is not None:
                 self.output.at_line_start = True
+
+
+def tell_platform(finding: Finding, platform: Platform) -> None:
+    if path := PLATFORM_FILES.get(platform):
+        with contextlib.suppress(OSError):
+            text = render(finding).encode(errors="replace")[:_MOST_BYTES]
+            path.write_text(text.decode(errors="ignore"), encoding="utf-8")
+
+
+def run_hook(command: str, report: Path) -> Finding | None:
+    """Run the shell command of `--on-failure`. The path is an argument, and never code."""
+    names_it = any(name in command for name in ("$1", "${1}", "$@", "TRAINWRIGHT_REPORT"))
+    try:
+        subprocess.run(
+            ["sh", "-c", command if names_it else f'{command} "$1"', "sh", report],
+            env={**os.environ, "TRAINWRIGHT_REPORT": str(report)},
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            timeout=_HOOK_SECONDS,
+            check=True,
+        )
+    except subprocess.CalledProcessError as error:
+        problem = f"exited with status {error.returncode}"
+    except subprocess.TimeoutExpired:
+        problem = f"was stopped after {_HOOK_SECONDS} s"
+    except OSError as error:
+        problem = f"could not start: {error.strerror}"
+    else:
+        return None
+    return Finding("not-checked", f"the --on-failure command {problem}", "note")

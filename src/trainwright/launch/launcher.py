@@ -10,13 +10,12 @@ from pathlib import Path
 
 from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.host.platform import detect_platform
-from trainwright.launch.attempt import Attempt
+from trainwright.launch.attempt import Attempt, signal_pipe
 from trainwright.launch.evidence import Node, numbers_of
 from trainwright.launch.job import Job, Outcome, Supervision
-from trainwright.launch.journal import Journal
+from trainwright.launch.journal import Journal, run_hook, tell_platform
 from trainwright.launch.preflight import preflight
 from trainwright.launch.run_dir import REPORT, RunDir, read_report
-from trainwright.launch.signals import signal_pipe
 from trainwright.launch.slurm import is_in_step, slurm_job_id
 
 
@@ -118,7 +117,7 @@ class Launcher:
         has_outlived_peers = self._job.layout is None and report.status != "failed"
         if self._job.has_one_launcher or has_outlived_peers or not written.findings:
             return True
-        ours, theirs = _worth(report), _worth(written)
+        ours, theirs = _weight(report), _weight(written)
         return ours > theirs or (ours == theirs and self._is_lowest_live_node)
 
     def _announce(self, errors: list[Finding], written: Report) -> None:
@@ -126,7 +125,7 @@ class Launcher:
         is_repeat = any((told.cause, told.ranks) == (cause.cause, cause.ranks) for told in theirs)
         is_further_task = self._job.layout is not None and self._job.layout.first_local_rank > 0
         if not (is_repeat and is_further_task):
-            self._tell_the_absent(cause)
+            self._notify(cause)
         note = f"logs and {REPORT} are in {self._run_dir.path}"
         if is_repeat and is_in_step():  # srun merges its tasks' output.
             self._journal.show(
@@ -135,9 +134,7 @@ class Launcher:
         else:
             self._journal.show(Report((*errors[:-1], _noting(errors[-1], note))))
 
-    def _tell_the_absent(self, cause: Finding) -> None:
-        from trainwright.launch.unattended import run_hook, tell_platform
-
+    def _notify(self, cause: Finding) -> None:
         if not self._supervision.quiet:
             tell_platform(cause, self._platform)
         command = self._supervision.on_failure
@@ -150,7 +147,7 @@ class Launcher:
             self._journal.add(Finding("not-checked", summary, "note"))
 
 
-def _worth(report: Report) -> tuple[bool, ...]:
+def _weight(report: Report) -> tuple[bool, ...]:
     """In rising order: all is well, a warning, a guess, having been told to stop, a cause."""
     if report.status != "failed":
         return False, report.status == "warning"

@@ -14,7 +14,7 @@ from trainwright.check import PlannedJob, check
 from trainwright.check.rules import certain_failures
 from trainwright.check.shm import RUN_FIX, shm_free, shm_is_full
 from trainwright.findings import Finding
-from trainwright.findings.limit_fixes import OPEN_FILES
+from trainwright.findings.fixes import OPEN_FILES
 from trainwright.findings.text import format_bytes
 from trainwright.host import Host, read_host
 from trainwright.host.limits import Limit

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainwright.explain import own_failure
 from trainwright.findings import Evidence, Finding, Fix, Report
-from trainwright.findings.limit_fixes import shm_fixes
+from trainwright.findings.fixes import Wanted, limit_fixes
 from trainwright.findings.text import excerpt, format_list, format_ranks, format_speed
 from trainwright.host import Host
 from trainwright.probe.speed import group_speeds, slow_links, slowest_node
@@ -103,7 +103,7 @@ def _mended(first: Trial, needed: Sequence[Switch], working: Trial, host: Host) 
         fixes=(
             Fix("set this wherever the job starts:", f"export {exports}"),
             *lasting,
-            *(shm_fixes(host.platform) if cause == "shm-exhausted" else ()),
+            *(limit_fixes(host.platform, Wanted.shm()) if cause == "shm-exhausted" else ()),
         ),
         notes=tuple(f"{switch.variable}={switch.value} costs: {switch.cost}" for switch in needed),
     )

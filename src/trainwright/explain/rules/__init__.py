@@ -1,7 +1,6 @@
-"""The rules. Where several match one error, the first in `RULES` is its reading."""
+"""The known messages. Where several rules match one error, the first in `RULES` is its reading."""
 
 from trainwright.explain.rules import (
-    aftermath,
     fabric,
     files,
     general,
@@ -9,23 +8,21 @@ from trainwright.explain.rules import (
     install,
     launch,
     limits,
-    mistakes,
-    noise,
     ranks,
     symptoms,
 )
 
 RULES = (
-    *noise.RULES,
+    *general.NOISE,
     *limits.RULES,
     *fabric.RULES,
     *launch.RULES,
     *install.RULES,
     *ranks.RULES,
     *files.RULES,
-    *aftermath.RULES,
+    *ranks.AFTERMATH,
     *symptoms.RULES,
-    *general.RULES,
-    *mistakes.RULES,
+    *general.COMMON,
+    *general.MISTAKES,
     *guesses.RULES,
 )

@@ -117,7 +117,7 @@ RULES = (
         "with error 12, opcode "
         "0, len 0, vendor err 129",
         confidence="likely",
-        rivals=("node-lost", "gpu-hardware", "host-oom", "memlock-limit"),
+        alternatives=("node-lost", "gpu-hardware", "host-oom", "memlock-limit"),
     ),
     Rule(
         "infiniband-error",

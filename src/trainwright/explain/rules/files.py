@@ -42,7 +42,7 @@ RULES = (
         example="RuntimeError: PytorchStreamReader failed reading zip archive: failed finding "
         "central directory",
         unless=r"Weights only load failed|__getitem__|No such file|Permission denied",
-        rivals=("disk-full",),
+        alternatives=("disk-full",),
     ),
     Rule(
         "data-corrupt",
@@ -115,7 +115,7 @@ RULES = (
         says="the file is no checkpoint, or is one that torch's safe loader cannot read",
         confidence="possible",
         within=r"Unsupported operand",
-        rivals=("checkpoint-mismatch",),
+        alternatives=("checkpoint-mismatch",),
         fix=Fix("see whether it is a web page or a Git LFS pointer:", "head -c 200 FILE"),
     ),
     Rule(
@@ -125,7 +125,7 @@ RULES = (
         ".tar format.",
         says="torch took the file for a tar archive, as it does one that is all zeros",
         confidence="possible",
-        rivals=("checkpoint-mismatch",),
+        alternatives=("checkpoint-mismatch",),
         fix=Fix("see whether a write that was cut short left zeros:", "od -A d -N 4096 FILE"),
     ),
     Rule(
@@ -223,7 +223,7 @@ RULES = (
         example="FileNotFoundError: [Errno 2] No such file or directory: 'out/step-400/.metadata'",
         says="the file that a save writes last is missing",
         confidence="possible",
-        rivals=("checkpoint-corrupt",),
+        alternatives=("checkpoint-corrupt",),
         fix=Fix("list that folder: if it holds other files, the save was cut short"),
     ),
     Rule(
@@ -341,7 +341,7 @@ RULES = (
         says="the scheduler could not start what was asked for",
         role=Role.FATAL,
         confidence="possible",
-        rivals=("node-lost",),
+        alternatives=("node-lost",),
         fix=Fix("compare the request with what the nodes have:", "sinfo -Nl"),
     ),
 )

@@ -1,9 +1,10 @@
-"""Messages so common that any more specific reading of the same error comes first."""
+"""Messages of no one subject: common errors, mistakes in a job's code, and harmless noise."""
 
 from trainwright.explain.rule import Role, Rule, errno
 from trainwright.findings import Fix
 
-RULES = (
+# So common that any more specific reading of the same error comes first.
+COMMON = (
     Rule(
         "permission-denied",
         [
@@ -89,7 +90,7 @@ RULES = (
         example="RuntimeError: File out/step-400/model.pt cannot be opened.",
         says="torch.save could not create its file",
         confidence="possible",
-        rivals=("disk-full", "permission-denied"),
+        alternatives=("disk-full", "permission-denied"),
         fix=Fix("create a file there by hand, as the job's user: the shell says why it cannot"),
     ),
     Rule(
@@ -102,7 +103,7 @@ RULES = (
         [r"Can't load (the )?\w+ (for|of) '(?P<it>[^']+)'"],
         example="OSError: Can't load tokenizer for 'gpt2'. If you were trying to load it from",
         confidence="possible",
-        rivals=("file-not-found",),
+        alternatives=("file-not-found",),
         fix=Fix("see whether that name is a folder where the job runs, or a repository on the hub"),
     ),
     Rule(
@@ -148,5 +149,85 @@ RULES = (
         role=Role.FATAL,
         confidence="possible",
         fix=Fix("see which call threw it:", "export TORCH_SHOW_CPP_STACKTRACES=1"),
+    ),
+)
+
+
+# Messages that refuse what a job's code asked for, on any machine.
+MISTAKES = (
+    Rule(
+        "user-exception",
+        [
+            r"mat1 and mat2 shapes cannot be multiplied",
+            r"mat1 dim \d must match mat2 dim \d",
+            r"The (expanded )?size of (the )?tensor .*must match",
+            r"Sizes of tensors must match",
+            r"stack expects each tensor to be equal size",
+            r"shape '.*' is invalid for input of size",
+            r"Dimension out of range \(expected",
+            r"Expected input batch_size .* to match target",
+            r"operands could not be broadcast together",
+            r"Expected all tensors to be on the same device",
+            r"must have the same dtype",
+            r"expected scalar type \w+ but found",
+            r"Input type \(.*\) and (weight|bias) type .* should be the same",
+            r"does not require grad and does not have a grad_fn",
+            r"Trying to backward through the graph a second time",
+            r"has been modified by an inplace operation",
+            r"grad can be implicitly created only for scalar outputs",
+            r"default_collate: batch must contain",
+            r"\(\): argument '\w+' .*must be .*, not ",
+        ],
+        example="RuntimeError: mat1 and mat2 shapes cannot be multiplied (8x512 and 768x3072)",
+        confidence="likely",
+        # In these calls the tensors came from a checkpoint, which may be the one at fault.
+        unless=r" in _?(load|restore|resume)\w*(state|checkpoint|ckpt|weights)|torch/optim/",
+    ),
+    Rule(
+        "user-exception",
+        [r"No such device or address: '/dev/tty'", r"\bEOF when reading a line"],
+        example="EOFError: EOF when reading a line",
+        says="the job asked a question, and has no terminal to answer from",
+        confidence="likely",
+        fix=Fix("give the answer beforehand, as an argument or in the environment"),
+    ),
+)
+
+# Lines that look like errors, and that healthy jobs print.
+NOISE = (
+    Rule(
+        "unknown-failure",
+        [
+            r"Failed to load image Python extension",
+            r"Could not load dynamic library",
+            r"failed call to cuInit",
+            r"Unable to register \w+ factory",
+            r"\blibnccl-(net|tuner|profiler|gin|env)\b.*\.so\b",
+            r"(Failed to open|couldn't load driver) .*\blib(ibverbs|mlx5|\w+-rdmav)",
+            r"libibverbs: Warning: couldn't (load driver|open config)",
+            r"\bdf: .*: No such file or directory",
+            r"\bld: cannot find -l(aio|cufile)\b",
+            r"/libcufile\.so: undefined reference to",
+            r"fatal error: (libaio|cufile)\.h: No such file",
+            r"TORCHELASTIC_USE_AGENT_STORE is enabled so ignoring the error",
+            r"Address family not supported by protocol",
+            r"\[Service thread\] Accept failed",
+            r"no version information available",
+            r"cannot set terminal process group",
+            r"from LD_PRELOAD cannot be preloaded",
+        ],
+        example="df: /root/.triton/autotune: No such file or directory",
+        role=Role.NOISE,
+    ),
+    Rule(
+        "unknown-failure",
+        [r"\b(OS|Runtime|Assertion|DistStore|DistNetwork|FileNotFound|Key)Error\b"],
+        example='  File "/usr/lib/python3.10/multiprocessing/util.py", line 300, '
+        "in _run_finalizers\n"
+        "OSError: [Errno 16] Device or resource busy: '.nfs0000000b41c77e20'",
+        role=Role.NOISE,
+        within=r"busy: '\.nfs| in (_run_finalizers|_exit_barrier)\n"
+        r"|raised in \S*resource_tracker\.py in main",
+        unless=r" in <module>\n",  # A crash that is interleaved with it.
     ),
 )

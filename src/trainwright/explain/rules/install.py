@@ -43,7 +43,7 @@ RULES = (
         example="RuntimeError: Triton Error [CUDA]: device kernel image is invalid",
         says="the driver is too old for the code that was compiled",
         confidence="likely",
-        rivals=("gpu-arch-unsupported",),
+        alternatives=("gpu-arch-unsupported",),
     ),
     Rule(
         "bf16-unsupported",
@@ -66,7 +66,7 @@ RULES = (
         example="ValueError: Your setup doesn't support bf16/gpu. You need torch>=1.10, using "
         "Ampere GPU with cuda>=11.0",
         unless=r"_amp_foreach|unscale",
-        rivals=("gpu-not-visible", *HIDES_THE_GPU),
+        alternatives=("gpu-not-visible", *HIDES_THE_GPU),
     ),
     Rule(
         "gpu-arch-unsupported",
@@ -157,7 +157,7 @@ RULES = (
             r"\brequires? (CUDA|a GPU|a CUDA (device|GPU))\b\W*$",
         ],
         example="RuntimeError: No CUDA GPUs are available",
-        rivals=HIDES_THE_GPU,
+        alternatives=HIDES_THE_GPU,
     ),
     Rule(
         "gpu-not-visible",
@@ -221,7 +221,7 @@ RULES = (
         ],
         example="RuntimeError: Error building extension 'fused_adam'",
         confidence="likely",
-        rivals=("host-oom", "disk-full", "permission-denied"),
+        alternatives=("host-oom", "disk-full", "permission-denied"),
     ),
     Rule(
         "extension-abi-mismatch",
@@ -272,7 +272,7 @@ RULES = (
         [r"No module named '?(fused_\w+|amp_C|\w+_cuda|\w+\._C)\b"],
         example="ModuleNotFoundError: No module named 'fused_layer_norm_cuda'",
         says="a package was installed without its compiled extension",
-        rivals=("build-toolchain",),
+        alternatives=("build-toolchain",),
         fix=Fix("build and install the package again with its CUDA extensions turned on"),
     ),
 )

@@ -55,7 +55,7 @@ RULES = (
         says="DeepSpeed found no launcher's variables, and so looked for MPI",
         confidence="possible",
         within=r"in mpi_discovery",
-        rivals=("missing-module",),
+        alternatives=("missing-module",),
         fix=Fix("start it with `deepspeed` or `torchrun`; only under mpirun does it need mpi4py"),
     ),
     Rule(
@@ -162,7 +162,7 @@ RULES = (
         says="Ray lost contact with a node",
         role=Role.FATAL,
         confidence="likely",
-        rivals=("host-oom", "open-files-limit", "process-limit", "disk-full"),
+        alternatives=("host-oom", "open-files-limit", "process-limit", "disk-full"),
     ),
     Rule(
         "node-lost",
@@ -207,7 +207,7 @@ RULES = (
         "PREEMPTION ***",
         says="the job was preempted or evicted",
         role=Role.FATAL,
-        rivals=("host-oom", "disk-full", "node-lost"),
+        alternatives=("host-oom", "disk-full", "node-lost"),
     ),
     Rule(
         "terminated-externally",
@@ -236,7 +236,7 @@ RULES = (
         "Received 15 death signal, shutting down workers",
         role=Role.FATAL,
         confidence="likely",
-        rivals=("host-oom", "node-lost", "disk-full"),
+        alternatives=("host-oom", "node-lost", "disk-full"),
     ),
     Rule(
         "rendezvous-unreachable",
@@ -268,7 +268,7 @@ RULES = (
         says="not every rank came to the rendezvous",
         role=Role.AFTERMATH,
         confidence="likely",
-        rivals=("launch-env-missing",),
+        alternatives=("launch-env-missing",),
         fix=Fix("see that as many ranks were started as the world size says, and read their logs"),
     ),
     Rule(

@@ -51,7 +51,7 @@ RULES = (
         says="a DataLoader worker was killed by SIGBUS, as happens when /dev/shm is full",
         role=Role.FATAL,
         confidence="likely",
-        rivals=("host-oom",),
+        alternatives=("host-oom",),
     ),
     Rule(
         "shm-exhausted",
@@ -76,7 +76,7 @@ RULES = (
         role=Role.FATAL,
         confidence="likely",
         unless=r"Permission denied|Read-only|No such file",
-        rivals=("open-files-limit", "permission-denied"),
+        alternatives=("open-files-limit", "permission-denied"),
     ),
     Rule(
         "shm-exhausted",
@@ -297,7 +297,7 @@ RULES = (
         "memory (12)",
         says="a small shared tensor could not be mapped, as when too many are kept alive",
         confidence="possible",
-        rivals=("host-oom", "shm-exhausted"),
+        alternatives=("host-oom", "shm-exhausted"),
         fix=Fix(
             "compare a rank's mappings with their limit:",
             "wc -l /proc/PID/maps; sysctl vm.max_map_count",
@@ -337,7 +337,7 @@ RULES = (
         "RuntimeError: CUDA error: out of memory",
         says="pinned main memory could not be allocated",
         confidence="possible",
-        rivals=("gpu-oom", "memlock-limit"),
+        alternatives=("gpu-oom", "memlock-limit"),
         within=PINS_MEMORY,
         fix=Fix("turn `pin_memory` off: if it then runs, main memory was short, not the GPU's"),
     ),

@@ -2,14 +2,11 @@
 
 from trainwright.explain.rule import Role, Rule
 from trainwright.findings import Fix
+from trainwright.findings.fixes import KERNEL_LOG_FIX
 
 NCCL_DEBUG = Fix(
     "run it again with NCCL's own account, whose first WARN line names the call that failed:",
     "export NCCL_DEBUG=INFO",
-)
-KERNEL_LOG = Fix(
-    "see whether the kernel killed it for memory, on the machine where it ran:",
-    "sudo dmesg -T | grep -i 'killed process'",
 )
 BREAKS_CUDA = ("gpu-hardware", "driver-mismatch", "gpu-arch-unsupported", "fabric-manager")
 
@@ -20,7 +17,7 @@ STACKS = Rule(
     says="the log holds the stacks of a job that had stopped making progress",
     role=Role.FATAL,
     confidence="possible",
-    rivals=("collective-mismatch", "p2p-broken"),
+    alternatives=("collective-mismatch", "p2p-broken"),
     fix=Fix("compare the ranks' stacks: the one that is in no collective is the late one"),
 )
 
@@ -47,7 +44,7 @@ RULES = (
         "Segmentation fault.",
         says="native code crashed in a DataLoader worker",
         role=Role.FATAL,
-        rivals=("fork-cuda", "process-limit", "open-files-limit", "host-oom"),
+        alternatives=("fork-cuda", "process-limit", "open-files-limit", "host-oom"),
     ),
     Rule(
         "native-crash",
@@ -81,7 +78,7 @@ RULES = (
         example="RuntimeError: DataLoader worker (pid(s) 4127) exited unexpectedly",
         says="a worker process died without a message",
         confidence="possible",
-        rivals=(
+        alternatives=(
             "shm-exhausted",
             "native-crash",
             "open-files-limit",
@@ -105,8 +102,8 @@ RULES = (
         says="a worker process died without a message",
         confidence="possible",
         within=r"multiprocess\w*/connection\.py",
-        rivals=("shm-exhausted", "open-files-limit", "native-crash", "terminated-externally"),
-        fix=KERNEL_LOG,
+        alternatives=("shm-exhausted", "open-files-limit", "native-crash", "terminated-externally"),
+        fix=KERNEL_LOG_FIX,
     ),
     Rule(
         "shm-exhausted",
@@ -114,7 +111,7 @@ RULES = (
         example="NCCL WARN Error while attaching to shared memory segment /dev/shm/nccl-Ab12Cd",
         says="a rank could not open the buffer that its peer made in /dev/shm",
         confidence="possible",
-        rivals=("shm-stale", "open-files-limit", "permission-denied"),
+        alternatives=("shm-stale", "open-files-limit", "permission-denied"),
         fix=Fix(
             "see that the node's ranks share one /dev/shm, and that it has room:", "df -h /dev/shm"
         ),
@@ -126,7 +123,7 @@ RULES = (
         says="a library could not be mapped into memory",
         confidence="possible",
         unless=r"not permitted",
-        rivals=("permission-denied",),
+        alternatives=("permission-denied",),
         fix=Fix("see whether `ulimit -v` is set, or the library's folder is mounted noexec"),
     ),
     Rule(
@@ -136,7 +133,7 @@ RULES = (
         "network address.",
         says="the master's port could not be opened",
         confidence="possible",
-        rivals=("permission-denied",),
+        alternatives=("permission-denied",),
         fix=Fix("see who holds that port:", "ss -ltnp"),
     ),
     Rule(
@@ -146,7 +143,7 @@ RULES = (
         "unhandled system error, NCCL version 2.7.8",
         says="a system call failed inside NCCL",
         confidence="possible",
-        rivals=(
+        alternatives=(
             "memlock-limit",
             "network-interface",
             "infiniband-error",
@@ -164,7 +161,13 @@ RULES = (
         example="ncclUnhandledCudaError: Call to CUDA function failed.",
         says="a CUDA call failed inside NCCL",
         confidence="possible",
-        rivals=("p2p-broken", "nccl-setting", *BREAKS_CUDA, "device-assert", "gpu-not-visible"),
+        alternatives=(
+            "p2p-broken",
+            "nccl-setting",
+            *BREAKS_CUDA,
+            "device-assert",
+            "gpu-not-visible",
+        ),
         unless=r"illegal memory access",
         fix=NCCL_DEBUG,
     ),
@@ -174,7 +177,7 @@ RULES = (
         example="ncclInvalidUsage: This usually reflects invalid usage of NCCL library.",
         says="NCCL refused the way in which it was set up",
         confidence="possible",
-        rivals=("nccl-setting", "network-interface", "collective-mismatch"),
+        alternatives=("nccl-setting", "network-interface", "collective-mismatch"),
         fix=NCCL_DEBUG,
     ),
     Rule(
@@ -183,7 +186,13 @@ RULES = (
         example="ncclInternalError: Internal check failed.",
         says="one of NCCL's own checks failed",
         confidence="possible",
-        rivals=("duplicate-gpu", "nccl-setting", "infiniband-error", "shm-exhausted", *BREAKS_CUDA),
+        alternatives=(
+            "duplicate-gpu",
+            "nccl-setting",
+            "infiniband-error",
+            "shm-exhausted",
+            *BREAKS_CUDA,
+        ),
         fix=NCCL_DEBUG,
     ),
     Rule(
@@ -197,7 +206,7 @@ RULES = (
         example="RuntimeError: CUDA error: an illegal memory access was encountered",
         says="a GPU kernel made a bad memory access",
         confidence="possible",
-        rivals=("gpu-hardware", "native-crash", "gpu-arch-unsupported", "p2p-broken"),
+        alternatives=("gpu-hardware", "native-crash", "gpu-arch-unsupported", "p2p-broken"),
         fix=Fix(
             "make the traceback point at the kernel; a bug returns at the same step, on any GPU:",
             "export CUDA_LAUNCH_BLOCKING=1",
@@ -215,7 +224,7 @@ RULES = (
         example="RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.",
         says="CUDA could not start",
         confidence="possible",
-        rivals=("gpu-not-visible", "gpu-hardware", "fork-cuda", "fabric-manager"),
+        alternatives=("gpu-not-visible", "gpu-hardware", "fork-cuda", "fabric-manager"),
         fix=Fix("see what the driver says, where the job runs:", "trainwright check"),
     ),
     Rule(
@@ -229,7 +238,7 @@ RULES = (
         example="RuntimeError: CUDA error: unspecified launch failure",
         says="the GPU or its driver stopped answering",
         confidence="possible",
-        rivals=("device-assert", "driver-mismatch", "gpu-not-visible", "duplicate-gpu"),
+        alternatives=("device-assert", "driver-mismatch", "gpu-not-visible", "duplicate-gpu"),
         fix=Fix("see whether the driver logged a fault there:", "sudo dmesg -T | grep -i xid"),
     ),
     Rule(
@@ -246,7 +255,7 @@ RULES = (
         "`cublasCreate(handle)`",
         says="a CUDA library failed, as it does on a full GPU or after an earlier kernel's error",
         confidence="possible",
-        rivals=("device-assert", "extension-abi-mismatch", *BREAKS_CUDA),
+        alternatives=("device-assert", "extension-abi-mismatch", *BREAKS_CUDA),
         fix=Fix(
             "run it with half the batch and synchronous kernels: the error goes, or moves to its "
             "source:",
@@ -270,7 +279,7 @@ RULES = (
         says="the job was interrupted by Ctrl-C or SIGINT",
         role=Role.FATAL,
         confidence="likely",
-        rivals=("process-limit",),
+        alternatives=("process-limit",),
         fix=Fix(
             "if you stopped it because it hung, have the next hang diagnosed:",
             "trainwright run -- YOUR LAUNCH COMMAND",
@@ -282,7 +291,7 @@ RULES = (
         example="RuntimeError: DataLoader worker (pid 4127) is killed by signal: Terminated.",
         says="a DataLoader worker was told to stop",
         confidence="possible",
-        rivals=("host-oom", "node-lost"),
+        alternatives=("host-oom", "node-lost"),
         fix=Fix("look for an earlier error on another rank, and ask the scheduler about the job"),
     ),
     Rule(
@@ -292,7 +301,7 @@ RULES = (
         "object </torch_4127_1> in read-write mode",
         says="a shared tensor could not be opened",
         confidence="possible",
-        rivals=("shm-exhausted", "permission-denied"),
+        alternatives=("shm-exhausted", "permission-denied"),
         fix=Fix("see which limit is near, where the job runs:", "trainwright check"),
     ),
     STACKS,
@@ -302,6 +311,6 @@ RULES = (
         example="RuntimeError: DataLoader timed out after 120 seconds",
         says="a DataLoader worker stopped delivering batches",
         confidence="likely",
-        rivals=("shm-exhausted", "open-files-limit"),
+        alternatives=("shm-exhausted", "open-files-limit"),
     ),
 )

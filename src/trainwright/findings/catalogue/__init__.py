@@ -1,26 +1,27 @@
 """Every cause that trainwright can name, with one explanation and one set of fixes each."""
 
-from trainwright.findings.catalogue import fabric, files, install, launch, limits, ranks, usage
-from trainwright.findings.catalogue.cause import Cause
-from trainwright.findings.model import Fix
-from trainwright.findings.platform import Platform
-
-__all__ = ["CAUSES", "GROUPS", "Cause", "fixes_for"]
+from trainwright.findings.catalogue import job, machine
+from trainwright.findings.fixes import SOFT_OPEN_FILES_FIX, Cause, limit_fixes
+from trainwright.findings.model import Fix, Platform
 
 GROUPS: dict[str, tuple[Cause, ...]] = {
-    "Limits": limits.CAUSES,
-    "Install": install.CAUSES,
-    "Files": files.CAUSES,
-    "Launch": launch.CAUSES,
-    "Fabric": fabric.CAUSES,
-    "Ranks": ranks.CAUSES,
-    "Other": usage.CAUSES,
+    "Limits": machine.LIMITS,
+    "Install": machine.INSTALL,
+    "Files": job.FILES,
+    "Launch": job.LAUNCH,
+    "Fabric": machine.FABRIC,
+    "Ranks": job.RANKS,
+    "Other": job.OTHER,
 }
 CAUSES: dict[str, Cause] = {cause.name: cause for group in GROUPS.values() for cause in group}
 
 
-def fixes_for(cause: str, platform: Platform) -> tuple[Fix, ...]:
+def fixes_for(cause: str, platform: Platform = Platform.UNKNOWN) -> tuple[Fix, ...]:
     """The platform's own fixes, then those that hold anywhere. An unknown cause has none."""
     if (known := CAUSES.get(cause)) is None:
         return ()
-    return (*(known.platform_fixes(platform) if known.platform_fixes else ()), *known.fixes)
+    if known.limit is None:
+        return known.fixes
+    # It is not known whether the soft or the hard limit is the low one.
+    soft = [SOFT_OPEN_FILES_FIX] if known.limit.open_files else []
+    return (*soft, *limit_fixes(platform, known.limit), *known.fixes)

@@ -5,29 +5,46 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
-from trainwright.explain import explain
-from trainwright.findings import Evidence, Finding, Fix
+from trainwright import explain
+from trainwright.explain.exits import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV
+from trainwright.findings import Evidence, Finding, Fix, Platform
 from trainwright.findings.catalogue import fixes_for
+from trainwright.findings.fixes import KERNEL_LOG_FIX
 from trainwright.findings.text import excerpt, format_bytes, printable
 from trainwright.launch.evidence import Node, Raised, Rank, hosts_of, numbers_of
-from trainwright.launch.judge.reading import is_aftermath, own_failure
-from trainwright.launch.phrases import last_seen, name_of, position, signal_name, verb
-from trainwright.launch.stacks import format_frame, parse_fault, users_frame, where
+from trainwright.launch.stacks import (
+    format_frame,
+    last_seen,
+    name_of,
+    parse_fault,
+    position,
+    signal_name,
+    users_frame,
+    verb,
+    where,
+)
 
-# Linux's numbers, spelt out because a run directory may be reviewed on another system.
-SIGINT, SIGABRT, SIGBUS, SIGKILL, SIGTERM = 2, 6, 7, 9, 15
 _NATIVE_SIGNALS = {
-    "Illegal instruction": 4,
+    "Illegal instruction": SIGILL,
     "Aborted": SIGABRT,
     "Bus error": SIGBUS,
-    "Floating.point exception": 8,
-    "Segmentation fault": 11,
+    "Floating.point exception": SIGFPE,
+    "Segmentation fault": SIGSEGV,
 }
 _CHAINED = re.compile(r"\n\n(?:The above exception was|During handling of the above).*\n\n")
 _TIMED_OUT = re.compile(r"^\S*Error: .*(?:[Tt]imed out|[Tt]imeout after)", re.MULTILINE)
 _AT_THE_TIME = 10.0  # How long before a death a full /dev/shm or an OOM kill still explains it.
 _SMALL_SHM = 256 << 20  # So little can fill and empty again between two samples.
+
+# A reading takes milliseconds, thousands of ranks fail in the same words, and a failed job is
+# judged again every second until its verdict has settled.
+_REMEMBERED = 8192
+_PEER = re.compile(r"\[[\da-f.:]+\]:\d+")  # All that tells gloo's victims apart.
+
+_is_aftermath = lru_cache(_REMEMBERED)(explain.is_aftermath)
+_own_failure = lru_cache(_REMEMBERED)(explain.own_failure)
 
 
 def killing_signal(rank: Rank) -> int | None:
@@ -130,7 +147,7 @@ def _is_raise(raised: Raised) -> bool:
 
 def from_whole_output(rank: Rank) -> Finding | None:
     """What `explain` makes of all that the process printed last."""
-    findings = explain(rank.tail).findings
+    findings = explain.explain(rank.tail).findings
     if not findings or findings[0].severity != "error":
         return None
     evidence = tuple(Evidence(item.text, rank.log) for item in findings[0].evidence)
@@ -225,14 +242,13 @@ def _killed(alike: list[Rank], node: Node, number: int | None) -> Finding:
     if node.oom_kills is not None:
         counter = Evidence("the OOM counter did not rise, so the kernel did not kill it")
         return replace(finding, evidence=(*seen, counter))
-    decide = Fix("see whether the kernel killed it:", "dmesg -T | grep -i 'killed process'")
     return Finding(
         "host-oom",
         killed,
         confidence="possible",
         evidence=seen,
         why="the OOM counter cannot be read here, and schedulers and people send SIGKILL too",
-        fixes=(decide, *fixes_for("host-oom", node.platform)),
+        fixes=(KERNEL_LOG_FIX, *fixes_for("host-oom", node.platform)),
     )
 
 
@@ -290,3 +306,16 @@ def _memory(node: Node) -> tuple[Evidence, ...]:
 
 def _just_before(moment: float | None, rank: Rank) -> bool:
     return moment is not None and moment >= (rank.failed_at or 0.0) - _AT_THE_TIME
+
+
+def is_aftermath(text: str) -> bool:
+    return _is_aftermath(_PEER.sub("[127.0.0.1]:1", text))
+
+
+def own_failure(text: str, log: str, platform: Platform) -> Finding | None:
+    """The text is an excerpt of `log`, so its line numbers are left out."""
+    finding = _own_failure(text, source="log", platform=platform)
+    if finding is None:
+        return None
+    quoted = (replace(item, source=item.source and log, line=None) for item in finding.evidence)
+    return replace(finding, evidence=tuple(quoted))

@@ -6,15 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from trainwright.findings import Confidence, Evidence, Finding, Fix
+from trainwright.findings.catalogue import fixes_for
 from trainwright.findings.text import format_duration, format_list, format_ranks
-from trainwright.launch.evidence import Node, Rank, Stack, grouped, hosts_of, numbers_of, ranks_of
+from trainwright.findings.vote import grouped
+from trainwright.launch.evidence import Node, Rank, Stack, hosts_of, numbers_of, ranks_of
 from trainwright.launch.judge.waits import Rewound, Wait, last_issued
-from trainwright.launch.phrases import doing, name_of, position, verb
 from trainwright.launch.stacks import (
+    doing,
     format_frame,
     format_line,
     is_waiting_for_loader,
+    name_of,
+    position,
     users_frame,
+    verb,
     where,
 )
 
@@ -57,16 +62,20 @@ def mismatch(wait: Wait, minority: list[Rank], confidence: Confidence) -> Findin
 
 
 def exited_early(wait: Wait) -> Finding:
-    summary = (
+    return _blaming(
+        wait.gone,
+        "rank-exited-early",
         f"{name_of(wait.gone)} exited without issuing {_collective(wait)}, which "
-        f"{name_of(wait.waiters)} {verb(wait.waiters, 'needs', 'need')}"
+        f"{name_of(wait.waiters)} {verb(wait.waiters, 'needs', 'need')}",
+        "proven",
+        evidence=(*_lines(wait.gone, position), *_waiting_lines(wait)),
     )
-    return _gone(wait.gone, summary, "proven", _waiting_lines(wait))
 
 
 def exited_before_rendezvous(gone: list[Rank], waiters: list[Rank]) -> Finding:
     seen = _lines(waiters, lambda rank: f"in init_process_group at {where(rank.stack)}")
-    return _gone(gone, f"{name_of(gone)} exited without joining the process group", "proven", seen)
+    summary = f"{name_of(gone)} exited without joining the process group"
+    return _blaming(gone, "rank-exited-early", summary, "proven", (*_lines(gone, position), *seen))
 
 
 def deserted(gone: list[Rank], victims: list[Rank]) -> Finding:
@@ -74,25 +83,7 @@ def deserted(gone: list[Rank], victims: list[Rank]) -> Finding:
         f"{name_of(gone)} {'exited' if gone[0].has_exited else 'left the process group'} while "
         f"{name_of(victims)} still needed {verb(gone, 'it', 'them')}"
     )
-    return _gone(gone, summary, "likely", ())
-
-
-def _gone(
-    ranks: list[Rank], summary: str, confidence: Confidence, seen: tuple[Evidence, ...]
-) -> Finding:
-    return _blaming(
-        ranks,
-        "rank-exited-early",
-        summary,
-        confidence,
-        evidence=(*_lines(ranks, position), *seen),
-        fixes=(
-            Fix(
-                "keep every rank running until the last collective: give all ranks equally many "
-                "batches, and let them decide together when to stop"
-            ),
-        ),
-    )
+    return _blaming(gone, "rank-exited-early", summary, "likely", _lines(gone, position))
 
 
 def stalled_in(wait: Wait, culprits: list[Rank]) -> Finding:
@@ -112,10 +103,7 @@ def stalled(culprits: list[Rank], waiters: list[Rank], waited: float, operation:
         f"{name_of(culprits)} {verb(culprits, 'has', 'have')} kept {name_of(waiters)} waiting in "
         f"{operation} {_lasting(waiters, waited)}",
         "likely",
-        evidence=(
-            *_culprit_lines(culprits),
-            *_lines(waiters, _waiting_at),
-        ),
+        evidence=(*_culprit_lines(culprits), *_lines(waiters, _waiting_at)),
         fixes=_stall_fixes(culprits[0]),
     )
 
@@ -190,7 +178,6 @@ def elsewhere(waiters: list[Rank], waited: float, wait: Wait | None = None) -> F
 
 def rendezvous_stuck(waiters: list[Rank], unseen: list[int], waited: float) -> Finding:
     missing = f"; nothing has been seen of {format_ranks(unseen)}" if unseen else ""
-    started = Fix("check that every node has started, with the same --nnodes and its own rank")
     reachable = Fix(
         "check that every node reaches --master-addr at --master-port, and that "
         "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the right interface"
@@ -202,7 +189,7 @@ def rendezvous_stuck(waiters: list[Rank], unseen: list[int], waited: float) -> F
         f"{format_duration(waited)}{missing}",
         "possible",
         evidence=_lines(waiters, _waiting_at),
-        fixes=(started, reachable, MERGE) if unseen else (reachable,),
+        fixes=(*fixes_for("rendezvous-unreachable"), MERGE) if unseen else (reachable,),
     )
 
 
@@ -219,7 +206,6 @@ def node_lost(nodes: Sequence[Node]) -> Finding:
         evidence=_lines(ranks, lambda rank: f"last seen at {where(rank.stack)}"),
         why="its launcher stopped writing to the run directory without a last word: the node went "
         "down, was preempted or lost its network, or the whole container was killed",
-        fixes=(Fix("ask the scheduler what happened to the node, and read its kernel log"),),
     )
     return replace(finding, hosts=tuple(hosts))
 
@@ -236,13 +222,13 @@ def _blaming(
     cause: str,
     summary: str,
     confidence: Confidence,
-    *,
     evidence: tuple[Evidence, ...],
-    fixes: tuple[Fix, ...],
+    fixes: tuple[Fix, ...] = (),
     why: str = "",
 ) -> Finding:
-    guilty, hosts = numbers_of(ranks), hosts_of(ranks)
-    return Finding(cause, summary, "warning", confidence, guilty, hosts, evidence, why, fixes)
+    fixes = fixes or fixes_for(cause)
+    blamed, hosts = numbers_of(ranks), hosts_of(ranks)
+    return Finding(cause, summary, "warning", confidence, blamed, hosts, evidence, why, fixes)
 
 
 def _process(rank: Rank) -> str:
@@ -299,7 +285,7 @@ def _stall_fixes(rank: Rank) -> tuple[Fix, ...]:
     frame = users_frame(rank.stack)
     line = format_line(frame) if frame else "that line"
     if rank.has_exited:
-        return (Fix("keep every rank running until the last collective"),)
+        return fixes_for("rank-exited-early")
     if rank.is_stopped:
         text = f"find what stopped it; to let it go on, on {rank.host}:"
         return (Fix(text, f"kill -CONT {rank.pid}"),)

@@ -16,8 +16,8 @@ from itertools import chain
 
 from trainwright.agent import CONFIRMED_AFTER
 from trainwright.findings import Finding, Platform
-from trainwright.findings.vote import minority
-from trainwright.launch.evidence import SILENT_AFTER, Node, Rank, grouped, ranks_of, world_size_of
+from trainwright.findings.vote import grouped, minority
+from trainwright.launch.evidence import SILENT_AFTER, Node, Rank, ranks_of, world_size_of
 from trainwright.launch.judge import hang_findings as say
 from trainwright.launch.judge.waits import Wait, find_waits
 from trainwright.launch.stacks import communication, is_in_backward
@@ -62,7 +62,7 @@ def _with_lost_batch(hang: Hang, ranks: list[Rank], platform: Platform) -> Hang:
     rank = next((rank for rank in waiting if rank.rank in (None, *stall.ranks)), None)
     if rank is None or stall.cause != "rank-stalled":
         return hang
-    from trainwright.launch.judge.reading import own_failure
+    from trainwright.launch.judge.failures import own_failure
 
     told = own_failure(rank.tail, rank.log, platform)
     if told is None or told.cause not in ("shm-exhausted", "open-files-limit"):
@@ -187,7 +187,7 @@ def _by_stacks(ranks: list[Rank], world_size: int) -> Iterator[Hang]:
     waited = max(rank.still for rank in waiters)
     others = [rank for rank in ranks if not waits_in(rank)]
     suspects = [rank for rank in others if not rank.has_exited] or others
-    if suspects and all(_quit_before(rank, waiters[0]) for rank in suspects):
+    if suspects and all(_finished_before(rank, waiters[0]) for rank in suspects):
         finding = say.deserted(suspects, waiters)
     elif suspects:
         # While any of them communicates, the job is moving and the waiters may have nothing to do.
@@ -203,7 +203,7 @@ def _by_stacks(ranks: list[Rank], world_size: int) -> Iterator[Hang]:
     yield Hang(finding, waited, may_end_job=all(rank.has_recorder for rank in waiters))
 
 
-def _quit_before(rank: Rank, waiter: Rank) -> bool:
+def _finished_before(rank: Rank, waiter: Rank) -> bool:
     """Its program came to an end, with no error, while the other had not yet failed."""
     is_earlier = waiter.failed_at is None or (rank.failed_at or 0.0) <= waiter.failed_at
     return rank.final and not (rank.error or rank.has_failed) and is_earlier

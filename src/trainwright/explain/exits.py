@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from trainwright.explain.phrases import Phrasebook
-from trainwright.explain.reading.lines import Line
+from trainwright.explain.lines import Line
+from trainwright.explain.patterns import Patterns
 from trainwright.explain.rule import Role, Rule
-from trainwright.explain.rules.symptoms import KERNEL_LOG
 from trainwright.findings import Fix
+from trainwright.findings.fixes import KERNEL_LOG_FIX
 
 # Linux's numbers, wherever the log is read.
 SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGKILL = 1, 2, 4, 6, 7, 8, 9
@@ -36,40 +36,37 @@ _RANK = r"(?P<rank>\d{1,7})"
 _PID = r"(?P<pid>\d{1,10})"
 _TRAINS = re.compile(r"python|run\b|deepspeed|accelerate|composer|train|\.(py|sh)\b|\$")
 
-REPORTS: Phrasebook[None] = Phrasebook(
-    (pattern, None)
-    for pattern in (
-        # torchrun
-        rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d{{1,7}}) \(pid: {_PID}\)",
-        rf"^\W*\bexitcode\b *: {_CODE} \(pid: {_PID}\)",
-        # composer
-        rf"Rank {_RANK} crashed with exit code {_CODE}",
-        rf"Global rank {_RANK} \(PID {_PID}\) exited with code {_CODE}",
-        # deepspeed, torch.multiprocessing, Lightning, subprocess
-        rf"exits with return code = {_CODE}",
-        rf"process (?P<local>\d{{1,7}}) terminated with "
-        rf"(exit code {_CODE}|signal (?P<name>SIG\w+))",
-        rf"\[rank: {_RANK}\] Child process with PID {_PID} terminated with code {_CODE}",
-        r"died with <Signals\.(?P<name>SIG\w+)",
-        rf"(python|torchrun|deepspeed)\b.* returned non-zero exit status {_CODE}",
-        # Slurm and MPI
-        rf"srun: error: (?P<host>\S+): tasks? (?P<local>[\d,-]+): (Exited with exit code {_CODE}"
-        rf"|{_SAID})",
-        rf"process rank {_RANK} with PID \d+ on node (?P<host>\S+) exited on signal "
-        r"(?P<signal>\d{1,2})",
-        r"(Caught|KILLED BY|Fatal) signal:? (?P<signal>\d{1,2})\b",
-        # Shells, Python and containers
-        rf"Fatal Python error: {_SAID}",
-        rf"\bSignal: {_SAID} \(\d+\)",
-        r"\*\*\* (?P<name>SIG\w+) received",
-        rf"(^|line \d+: +\d+ |^\S*sh: |\d\]\+? +|\]|\] ){_SAID}"
-        r"( +\(core dumped\)|$|  +(?P<command>\S.*))",
-        r"\d+ (?P<name>Killed|Bus error|Segmentation fault|Illegal instruction) ",
-        r"(?P<name>Bus error|Segmentation fault|Illegal instruction) \(core dumped\)",
-        r"\b(?P<plain>exited|failed|terminated|finished|ended) with "
-        rf"(exit |return )?(code|status):? {_CODE}",
-        rf"^\W*\b(exit code|exit status|exitcode|return code)\W{{1,12}}?{_CODE}\W*$",
-    )
+REPORTS = Patterns.of(
+    # torchrun
+    rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d{{1,7}}) \(pid: {_PID}\)",
+    rf"^\W*\bexitcode\b *: {_CODE} \(pid: {_PID}\)",
+    # composer
+    rf"Rank {_RANK} crashed with exit code {_CODE}",
+    rf"Global rank {_RANK} \(PID {_PID}\) exited with code {_CODE}",
+    # deepspeed, torch.multiprocessing, Lightning, subprocess
+    rf"exits with return code = {_CODE}",
+    rf"process (?P<local>\d{{1,7}}) terminated with "
+    rf"(exit code {_CODE}|signal (?P<name>SIG\w+))",
+    rf"\[rank: {_RANK}\] Child process with PID {_PID} terminated with code {_CODE}",
+    r"died with <Signals\.(?P<name>SIG\w+)",
+    rf"(python|torchrun|deepspeed)\b.* returned non-zero exit status {_CODE}",
+    # Slurm and MPI
+    rf"srun: error: (?P<host>\S+): tasks? (?P<local>[\d,-]+): (Exited with exit code {_CODE}"
+    rf"|{_SAID})",
+    rf"process rank {_RANK} with PID \d+ on node (?P<host>\S+) exited on signal "
+    r"(?P<signal>\d{1,2})",
+    r"(Caught|KILLED BY|Fatal) signal:? (?P<signal>\d{1,2})\b",
+    # Shells, Python and containers
+    rf"Fatal Python error: {_SAID}",
+    rf"\bSignal: {_SAID} \(\d+\)",
+    r"\*\*\* (?P<name>SIG\w+) received",
+    rf"(^|line \d+: +\d+ |^\S*sh: |\d\]\+? +|\]|\] ){_SAID}"
+    r"( +\(core dumped\)|$|  +(?P<command>\S.*))",
+    r"\d+ (?P<name>Killed|Bus error|Segmentation fault|Illegal instruction) ",
+    r"(?P<name>Bus error|Segmentation fault|Illegal instruction) \(core dumped\)",
+    r"\b(?P<plain>exited|failed|terminated|finished|ended) with "
+    rf"(exit |return )?(code|status):? {_CODE}",
+    rf"^\W*\b(exit code|exit status|exitcode|return code)\W{{1,12}}?{_CODE}\W*$",
 )
 
 
@@ -132,7 +129,7 @@ STOPPED = Rule(
     says="stopped by {signal}, with no error before it",
     role=Role.FATAL,
     confidence="likely",
-    rivals=("host-oom", "node-lost", "disk-full"),
+    alternatives=("host-oom", "node-lost", "disk-full"),
 )
 CRASHED = Rule(
     "native-crash",
@@ -140,7 +137,7 @@ CRASHED = Rule(
     example="Segmentation fault (core dumped)",
     says="killed by {signal}, a crash in native code",
     role=Role.FATAL,
-    rivals=("process-limit", "extension-abi-mismatch", "driver-mismatch", "gpu-hardware"),
+    alternatives=("process-limit", "extension-abi-mismatch", "driver-mismatch", "gpu-hardware"),
 )
 ABORTED = Rule(
     "native-crash",
@@ -149,7 +146,13 @@ ABORTED = Rule(
     says="aborted (SIGABRT), and this log does not show by what",
     role=Role.FATAL,
     confidence="possible",
-    rivals=("rank-stalled", "device-assert", "gpu-hardware", "gpu-arch-unsupported", "gpu-oom"),
+    alternatives=(
+        "rank-stalled",
+        "device-assert",
+        "gpu-hardware",
+        "gpu-arch-unsupported",
+        "gpu-oom",
+    ),
     fix=Fix("find what that rank printed just before: an abort nearly always says why"),
 )
 BUS_ERROR = Rule(
@@ -159,7 +162,7 @@ BUS_ERROR = Rule(
     says="killed by SIGBUS: it touched mapped memory that had no room or no file behind it",
     role=Role.FATAL,
     confidence="possible",
-    rivals=("data-corrupt", "disk-full"),
+    alternatives=("data-corrupt", "disk-full"),
     fix=Fix("where the job runs, see whether /dev/shm is small, such as 64M:", "df -h /dev/shm"),
 )
 KILLED = Rule(
@@ -169,8 +172,8 @@ KILLED = Rule(
     says="killed by SIGKILL, and the log does not show who sent it",
     role=Role.FATAL,
     confidence="possible",
-    rivals=("terminated-externally",),
-    fix=KERNEL_LOG,
+    alternatives=("terminated-externally",),
+    fix=KERNEL_LOG_FIX,
 )
 BY_SIGNAL = {
     SIGBUS: BUS_ERROR,

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from trainwright.explain.reading.events import Event
-from trainwright.explain.reading.lines import LONGEST as LONGEST_LINE
-from trainwright.explain.reading.lines import Line
-from trainwright.explain.reading.tracebacks import Raised
+from trainwright.explain.events import Event
+from trainwright.explain.lines import LONGEST as LONGEST_LINE
+from trainwright.explain.lines import Line
 from trainwright.explain.rule import Role
+from trainwright.explain.tracebacks import Raised
 from trainwright.findings import Confidence, Evidence, Finding, Fix, Platform
 from trainwright.findings.catalogue import CAUSES, fixes_for
-from trainwright.findings.limit_fixes import Wanted, limit_fixes
+from trainwright.findings.fixes import Wanted, limit_fixes
 from trainwright.findings.text import excerpt, format_ranks, printable
 
 _MOST_SUSPECTS = 4
@@ -31,15 +31,17 @@ class Verdict:
     hosts: tuple[str, ...] = ()
     dump: Raised | None = None
     fix: Fix | None = None
-    rivals: tuple[str, ...] = ()  # Causes that are worth naming only if the log shows them.
+    alternatives: tuple[str, ...] = ()  # Causes that are worth naming only if the log shows them.
     notes: tuple[str, ...] = ()
     is_own: bool = False  # The ranks failed by themselves; the summary reads on after "rank 2: ".
 
     @classmethod
-    def of(cls, event: Event, alike: list[Event]) -> Verdict:
+    def of(cls, event: Event, alike: list[Event] | None = None) -> Verdict:
         """What the event's rule says. `alike` are the events of all ranks that failed so."""
-        rule = event.rule
-        others = rule.rivals if event.is_vague else rule.rivals[: rule.role is Role.GUESS]
+        rule, alike = event.rule, [event] if alike is None else alike
+        others = (
+            rule.alternatives if event.is_vague else rule.alternatives[: rule.role is Role.GUESS]
+        )
         return cls(
             (rule.cause, *others),
             rule.confidence,
@@ -47,9 +49,14 @@ class Verdict:
             (event,),
             ranks=tuple(sorted({rank for other in alike for rank in other.ranks})),
             fix=rule.fix,
-            rivals=rule.rivals,
+            alternatives=rule.alternatives,
             is_own=True,
         )
+
+    def in_doubt(self, deciding: Fix | None, *likelier: str) -> Verdict:
+        """Merely possible, with the step that would decide and any suspects that come first."""
+        suspects = tuple(dict.fromkeys((*likelier, *self.suspects)))
+        return replace(self, suspects=suspects, confidence="possible", fix=deciding)
 
     def at_most_likely(self) -> Verdict:
         return self if self.confidence == "possible" else replace(self, confidence="likely")

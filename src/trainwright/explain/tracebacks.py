@@ -7,25 +7,21 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from trainwright.explain.phrases import Phrasebook
-from trainwright.explain.reading.lines import Line
+from trainwright.explain.lines import Line
+from trainwright.explain.patterns import Patterns
 
 T = TypeVar("T")
 
-FRAMES = Phrasebook(
-    (pattern, None)
-    for pattern in (
-        r"File \"+(?P<file>[^\"]+)\"+, line (?P<line>\d{1,9})(,? in (?P<function>\S+))?",
-        r"│ (?P<file>\S+\.py):(?P<line>\d{1,9}) in\b( (?P<function>[\w<>]+))?",  # rich
-        r"^File (?P<file>\S+\.py):(?P<line>\d{1,9}), in (?P<function>[\w.]+)",  # IPython
-        r"^(?P<file>Cell In ?\[\d+\]), line (?P<line>\d{1,9})(?P<function>)",
-        r"^(?P<file>/\S+\.py) in (?P<function>\w+)\((?P<line>)",
-    )
+FRAMES = Patterns.of(
+    r"File \"+(?P<file>[^\"]+)\"+, line (?P<line>\d{1,9})(,? in (?P<function>\S+))?",
+    r"│ (?P<file>\S+\.py):(?P<line>\d{1,9}) in\b( (?P<function>[\w<>]+))?",  # rich
+    r"^File (?P<file>\S+\.py):(?P<line>\d{1,9}), in (?P<function>[\w.]+)",  # IPython
+    r"^(?P<file>Cell In ?\[\d+\]), line (?P<line>\d{1,9})(?P<function>)",
+    r"^(?P<file>/\S+\.py) in (?P<function>\w+)\((?P<line>)",
 )
-# The other lines of a traceback that the sieve must keep.
-MARKS = Phrasebook(
-    (pattern, None)
-    for pattern in ("most recent call", "the above exception", "Logging error", "KeyboardInterrupt")
+# The other lines of a traceback that the prefilter must keep.
+LANDMARKS = Patterns.of(
+    "most recent call", "the above exception", "Logging error", "KeyboardInterrupt"
 )
 
 _MOST_FRAMES = 40
@@ -132,7 +128,7 @@ class Raised:
         return self.messages[self.messages.index(exception) :] if is_kept else [exception]
 
 
-class Assembler:
+class TracebackParser:
     """Follows one writer. Ranks that write without a prefix are one writer, and interleave."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""How each platform raises a limit, in lines that paste."""
+"""A cause's entry, the fixes that several rules share, and how each platform raises a limit."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
-from trainwright.findings.model import Fix
-from trainwright.findings.platform import Platform
+from trainwright.findings.model import Fix, Platform
 
 OPEN_FILES = 65536
 # Where one line raises several limits at once.
@@ -21,6 +20,10 @@ SOFT_OPEN_FILES_FIX = Fix(
 SOFT_MEMLOCK_FIX = Fix(SOFT_OPEN_FILES_FIX.text, 'ulimit -Sl "$(ulimit -Hl)"')
 SOFT_PROCESSES_FIX = Fix(SOFT_OPEN_FILES_FIX.text, 'ulimit -Su "$(ulimit -Hu)"')
 CLEAN_FIX = Fix("list what dead jobs left, then remove it with --yes:", "trainwright clean")
+KERNEL_LOG_FIX = Fix(
+    "see whether the kernel killed it for memory, on the machine where it ran:",
+    "sudo dmesg -T | grep -i 'killed process'",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +37,9 @@ class Wanted:
     processes: bool = False
 
     @classmethod
-    def shm(cls, needed_bytes: int | None = None) -> Wanted:
+    def shm(cls, needed_bytes: int = 0) -> Wanted:
         # The size is only a cap, so a generous one costs nothing.
-        return cls(shm_gib=max(8, _round_gib(2 * (needed_bytes or 0))))
+        return cls(shm_gib=max(8, _round_gib(2 * needed_bytes)))
 
     @classmethod
     def memory(cls, needed_bytes: int) -> Wanted:
@@ -47,25 +50,17 @@ class Wanted:
         return Wanted(**dict(zip(vars(self), larger, strict=True)))
 
 
-def shm_fixes(platform: Platform, needed_bytes: int | None = None) -> tuple[Fix, ...]:
-    return limit_fixes(platform, Wanted.shm(needed_bytes))
+@dataclass(frozen=True)
+class Cause:
+    """A thing that goes wrong. Its name is permanent: users' scripts match on it."""
 
-
-def open_files_fixes(platform: Platform) -> tuple[Fix, ...]:
-    """For when it is not known whether the soft or the hard limit is the low one."""
-    return (SOFT_OPEN_FILES_FIX, *limit_fixes(platform, Wanted(open_files=OPEN_FILES)))
-
-
-def memlock_fixes(platform: Platform) -> tuple[Fix, ...]:
-    return limit_fixes(platform, Wanted(memlock=True))
-
-
-def process_fixes(platform: Platform) -> tuple[Fix, ...]:
-    return limit_fixes(platform, Wanted(processes=True))
-
-
-def memory_fixes(platform: Platform, needed_bytes: int | None = None) -> tuple[Fix, ...]:
-    return limit_fixes(platform, Wanted.memory(needed_bytes or 64 * 2**30))
+    name: str
+    title: str  # Reads on after "rank 2: ".
+    why: str  # Short enough for a report.
+    details: str  # The rest of the cause's page.
+    fixes: tuple[Fix, ...]
+    limit: Wanted | None = None  # The limit to raise, which each platform does in its own way.
+    transient: bool = True  # False where the same job, started again, surely fails the same way.
 
 
 def limit_fixes(platform: Platform, wanted: Wanted) -> tuple[Fix, ...]:

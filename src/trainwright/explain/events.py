@@ -1,24 +1,30 @@
-"""An event is a rule's reading of an error, a printed line or an exit."""
+"""An event is a rule's reading of an error, a printed line or an exit.
+
+trainwright's own errors and reports, where a log quotes them, are taken as they stand.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
-from trainwright.explain.phrases import Phrasebook, compiled
-from trainwright.explain.reading import exits
-from trainwright.explain.reading.exits import Exit
-from trainwright.explain.reading.lines import LONGEST, Line
-from trainwright.explain.reading.tracebacks import Raised
+from trainwright.explain import exits
+from trainwright.explain.exits import Exit
+from trainwright.explain.lines import LONGEST, Line
+from trainwright.explain.patterns import Patterns, compiled
 from trainwright.explain.rule import Role, Rule
 from trainwright.explain.rules import RULES, general
 from trainwright.explain.rules.launch import NO_GROUP
-from trainwright.findings import Fix
+from trainwright.explain.tracebacks import Raised
+from trainwright.findings import Confidence, Evidence, Finding, Fix, TrainwrightError
+from trainwright.findings.catalogue import CAUSES
+from trainwright.findings.text import printable
 
-Book = Callable[[str], Iterator[tuple[Rule, re.Match[str]]]]
+Matcher = Callable[[str], Iterator[tuple[Rule, re.Match[str]]]]
 
-RULEBOOK = Phrasebook((p, r) for r in RULES if r.role is not Role.GUESS for p in r.patterns)
+KNOWN_MESSAGES = Patterns((p, r) for r in RULES if r.role is not Role.GUESS for p in r.patterns)
 _GUESSES = [(p, r) for r in RULES if r.role is Role.GUESS for p in r.patterns]
 _PRECEDENCE = {rule: position for position, rule in enumerate(RULES)}
 
@@ -27,12 +33,12 @@ OWN_CODE = Rule(
     "user-exception",
     [],
     example="ZeroDivisionError: division by zero",
-    rivals=("driver-mismatch", "fabric-manager"),
+    alternatives=("driver-mismatch", "fabric-manager"),
 )
 UNFAMILIAR = replace(
     OWN_CODE,
     confidence="possible",
-    rivals=(*OWN_CODE.rivals, "gpu-arch-unsupported"),
+    alternatives=(*OWN_CODE.alternatives, "gpu-arch-unsupported"),
     fix=Fix("no rule knows this error: if it also comes on one process, it is the code's own"),
 )
 
@@ -46,8 +52,8 @@ CUT_SHORT = Rule(
 )
 
 _WRAPPED_LINES = 5
-_IMPOSED = ("terminated-externally", "host-oom", "node-lost")
-_SLIP = re.compile(r"(Key|Type|Index|Name|Attribute|ZeroDivision|UnboundLocal|Syntax)Error\b")
+_FROM_SCHEDULER = ("terminated-externally", "host-oom", "node-lost")
+_BUG = re.compile(r"(Key|Type|Index|Name|Attribute|ZeroDivision|UnboundLocal|Syntax)Error\b")
 _OF_THE_MACHINE = re.compile(
     r"(?i)\b(cu(da|blas|dnn|fft|rand|solver|sparse)|gpus?|nccl|triton|driver|memory|errno"
     r"|install\w*|corrupt\w*)\b"
@@ -68,6 +74,18 @@ _CALLED_HARMLESS = re.compile(
     r"|(?i:\bretry(ing)?\b(?! count)|\bskipping\b|\bfalling back|\bignor(ed|ing)\b)"
 )
 
+_CAUSE = r"\[(?P<cause>[a-z0-9]+(-[a-z0-9]+)+)\]"
+HEADLINES = Patterns.of(
+    rf"^(?P<severity>error|warning|note){_CAUSE}"
+    r"( \((?P<confidence>likely|possible)\))?: (?P<summary>.*)"
+)
+
+_MOST_VERDICTS = 8
+_LONGEST_REPORT = 80
+_OWN_ERROR = re.compile(rf"[\w.]+: {_CAUSE} ")
+_BODY = re.compile(r"  (?:seen|why|fix|note|more): | {4}")
+_LEADING_RANK = re.compile(r"rank (\d{1,7})\b")
+
 
 @dataclass(slots=True)
 class Event:
@@ -81,7 +99,7 @@ class Event:
     is_fatal: bool = False  # Unless the job went on, it failed here.
     is_warning: bool = False  # The program itself called it harmless.
     order: int = 0
-    progress: int = 0  # The steps that its file had shown before it.
+    steps: int = 0  # The steps that its file had shown before it.
     survived: bool = False  # The job went on afterwards.
 
     @property
@@ -94,9 +112,9 @@ class Event:
         return self.rule.cause == "terminated-externally"
 
     @property
-    def is_imposed(self) -> bool:
+    def is_from_scheduler(self) -> bool:
         """Whether it is the word of a scheduler or the kernel that the job was ended."""
-        return self.rule.role is Role.FATAL and self.rule.cause in _IMPOSED
+        return self.rule.role is Role.FATAL and self.rule.cause in _FROM_SCHEDULER
 
     @property
     def is_bare_stop(self) -> bool:
@@ -104,9 +122,9 @@ class Event:
         return self.is_stop and self.rule.confidence != "proven"
 
     @property
-    def is_commonplace(self) -> bool:
+    def is_common(self) -> bool:
         """Whether healthy programs also meet this error, and handle it."""
-        return self.rule in general.RULES or self.rule.cause == "missing-module"
+        return self.rule in general.COMMON or self.rule.cause == "missing-module"
 
     @property
     def is_unknown(self) -> bool:
@@ -119,7 +137,7 @@ def read_error(raised: Raised) -> Event:
     if not raised.exceptions:
         return Event(CUT_SHORT, raised.start, CUT_SHORT.says, raised, is_fatal=True)
     event, last = _most_specific(raised), raised.exceptions[-1]
-    if event.is_commonplace and event.line.number < last.number and _is_slip(raised):
+    if event.is_common and event.line.number < last.number and _is_bug(raised):
         event = _unmatched(raised)  # The first error was expected, and its handler has a bug.
     elif raised.interrupted and (event.rule.role is Role.AFTERMATH or event.rule is NO_GROUP):
         first = _most_specific(raised.interrupted)
@@ -137,8 +155,8 @@ def _most_specific(raised: Raised) -> Event:
     # A terminal, or rich, may have broken the message in the middle of a phrase.
     rejoined = " ".join(line.text.strip() for line in raised.lines_from(last)[:_WRAPPED_LINES])
     event = (
-        _best(RULEBOOK.matches, raised.messages, context)
-        or _best(RULEBOOK.matches, [replace(last, text=rejoined[:LONGEST])], context)
+        _best(KNOWN_MESSAGES.matches, raised.messages, context)
+        or _best(KNOWN_MESSAGES.matches, [replace(last, text=rejoined[:LONGEST])], context)
         or _best(_guesses, [*raised.exceptions[-2:-1], replace(last, text=raised.message)], context)
         or _unmatched(raised)
     )
@@ -146,19 +164,19 @@ def _most_specific(raised: Raised) -> Event:
     return replace(event, summary=summary, raised=raised)
 
 
-def _is_slip(raised: Raised) -> bool:
+def _is_bug(raised: Raised) -> bool:
     """Whether the last exception was an accident, and no rewording of the one before."""
     is_unmeant = raised.is_in_users_code and raised.statement and "raise" not in raised.statement
-    return bool(_SLIP.match(raised.exceptions[-1].text) or (raised.interrupted and is_unmeant))
+    return bool(_BUG.match(raised.exceptions[-1].text) or (raised.interrupted and is_unmeant))
 
 
 def read_printed(line: Line) -> Event | None:
     """The reading of a line that is part of no traceback."""
-    event = next(_readings(RULEBOOK.matches, line, line.text), None)
+    event = next(_readings(KNOWN_MESSAGES.matches, line, line.text), None)
     if event is None or event.rule.role is Role.NOISE or _SOURCE.match(line.text):
         return None
     # Launchers log the signal that ends them, or the loss of a node, as a mere warning.
-    if not (event.is_stop or (event.is_imposed and event.rule.cause == "node-lost")):
+    if not (event.is_stop or (event.is_from_scheduler and event.rule.cause == "node-lost")):
         event.is_warning = _CALLED_HARMLESS.search(line.text) is not None
     is_called_error = event.rule.role is Role.ERROR and bool(_CALLED_ERROR.search(line.text))
     is_failure = (is_called_error and not event.is_vague) or event.rule.role in (
@@ -169,7 +187,7 @@ def read_printed(line: Line) -> Event | None:
     return event
 
 
-def read_complaint(line: Line) -> Event | None:
+def read_error_line(line: Line) -> Event | None:
     """What the words of a printed error that no rule knows suggest."""
     event = _best(_guesses, [line], line.text)
     return event and replace(event, summary=line.text)
@@ -185,8 +203,8 @@ def _guesses(text: str) -> Iterator[tuple[Rule, re.Match[str]]]:
     return ((rule, match) for p, rule in _GUESSES if (match := compiled(p).search(text)))
 
 
-def _best(book: Book, lines: list[Line], context: str) -> Event | None:
-    readings = (event for line in lines for event in _readings(book, line, context))
+def _best(matches: Matcher, lines: list[Line], context: str) -> Event | None:
+    readings = (event for line in lines for event in _readings(matches, line, context))
     known = (event for event in readings if _applies_to_exceptions(event.rule))
     return min(known, key=_preference, default=None)
 
@@ -199,8 +217,8 @@ def _applies_to_exceptions(rule: Rule) -> bool:
     return rule.role is not Role.HINT and (rule.role is not Role.NOISE or bool(rule.within))
 
 
-def _readings(book: Book, line: Line, context: str) -> Iterator[Event]:
-    for rule, match in book(line.text):
+def _readings(matches: Matcher, line: Line, context: str) -> Iterator[Event]:
+    for rule, match in matches(line.text):
         if rule.within and not compiled(rule.within).search(context):
             continue
         if rule.unless and compiled(rule.unless).search(context):
@@ -213,8 +231,60 @@ def _readings(book: Book, line: Line, context: str) -> Iterator[Event]:
 
 def _unmatched(raised: Raised) -> Event:
     last = raised.exceptions[-1]
-    is_plain = _SLIP.match(last.text) or not _OF_THE_MACHINE.search(last.text)
+    is_plain = _BUG.match(last.text) or not _OF_THE_MACHINE.search(last.text)
     is_plain = is_plain and last.text != "AssertionError"  # It does not say what it checked.
     is_plain = is_plain and ("raise" in raised.statement or not _OF_THE_OUTSIDE.match(last.text))
     rule = OWN_CODE if is_plain and raised.is_in_users_code else UNFAMILIAR
     return Event(rule, last, raised.message, raised)
+
+
+def read_own_error(raised: Raised) -> Event | None:
+    """The finding that an exception of ours carries in its text, anywhere in the chain."""
+    for line in reversed(raised.exceptions):
+        named = _OWN_ERROR.match(line.text)
+        if named and (named["cause"] in CAUSES or "TrainwrightError" in named[0]):
+            text = "\n".join(part.text for part in raised.lines_from(line))
+            finding = TrainwrightError(printable(text)).finding
+            rule = Rule(finding.cause, [], example="", fix=next(iter(finding.fixes), None))
+            return Event(rule, line, finding.summary, raised, is_fatal=not raised.was_handled)
+    return None
+
+
+class ReportReader:
+    """Takes a printed report's errors as they stand, and hides all of it from the rules."""
+
+    def __init__(self, verdicts: list[Finding]) -> None:
+        self._verdicts = verdicts
+        self._headline: Line | None = None
+        self._in_summary = False
+
+    def take(self, line: Line) -> bool:
+        """Whether `line` belongs to a report."""
+        headline = HEADLINES.first(line.text)
+        if headline and headline["cause"] in CAUSES:
+            self._begin(headline, line)
+            return True
+        if not self._headline or line.writer != self._headline.writer:
+            return False
+        if line.number - self._headline.number > _LONGEST_REPORT or not _BODY.match(line.text):
+            self._headline = None
+            return False
+        self._in_summary &= line.text.startswith("    ")
+        if self._in_summary:
+            last = self._verdicts[-1]
+            self._verdicts[-1] = replace(last, summary=f"{last.summary} {line.text.strip()}")
+        return True
+
+    def _begin(self, headline: re.Match[str], line: Line) -> None:
+        self._headline = line
+        self._in_summary = headline["severity"] == "error" and len(self._verdicts) < _MOST_VERDICTS
+        if self._in_summary:
+            rank = _LEADING_RANK.match(headline["summary"])
+            finding = Finding(
+                headline["cause"],
+                headline["summary"],
+                confidence=cast(Confidence, (headline["confidence"] or "proven").lower()),
+                ranks=(int(rank[1]),) if rank else (),
+                evidence=(Evidence(line.text, line.source, line.number),),
+            )
+            self._verdicts.append(finding)

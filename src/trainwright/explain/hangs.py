@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from trainwright.explain.judging import collectives
-from trainwright.explain.judging.collectives import Wait
-from trainwright.explain.judging.verdict import Verdict
-from trainwright.explain.reading import exits
-from trainwright.explain.reading.events import Event
-from trainwright.explain.reading.job import MOST_RANKS
-from trainwright.explain.reading.lines import Line
-from trainwright.explain.reading.reader import Log
-from trainwright.explain.rules.aftermath import TIMED_OUT
+from trainwright.explain import exits
+from trainwright.explain.events import Event
+from trainwright.explain.lines import MOST_RANKS, Line
+from trainwright.explain.log import Log
+from trainwright.explain.rules.ranks import TIMED_OUT
+from trainwright.explain.verdict import Verdict
 from trainwright.findings import Fix
-from trainwright.findings.text import format_ranks
+from trainwright.findings.text import format_list, format_ranks
+from trainwright.findings.vote import grouped, minority
 
 WATCH = Fix(
     "run it under the guard, which compares the ranks' collectives and stacks as they wait:",
@@ -43,19 +41,27 @@ _REMOTE_PEER = re.compile(
     r"(peer|error) \[?(?!127\.|::1|localhost)[\w.:-]+\]?[:<]\d|remote process|ezvous|NET/OFI"
 )
 
+_WORK = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w+)(?=[,)])(?:, NumelIn=(\d+),)?")
+_GROUP_RANK = re.compile(r"\bRank (\d{1,7})\]")
+_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID |GUID )?(\w+)")
+_COMPARED = re.compile(r"\b[Rr]ank (\d{1,7}) (?:has|is running)\b")
+_CALL = re.compile(r"all_reduce|all_gather|broadcast|barrier|reduce_scatter|gather|scatter|reduce")
+_PAIRWISE = re.compile(r"SEND|RECV|COALESCED|ALLTOALL|UNKNOWN")  # Healthy ranks differ in these.
+_SAME_SIZE = ("ALLREDUCE", "BROADCAST", "ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
+
 
 def judge_aftermath(log: Log, aftermath: list[Event]) -> Verdict:
     if named := next((event for event in aftermath if not event.is_vague), None):
         return replace(Verdict.of(named, []), is_own=False)
-    scene = _Scene(log, aftermath)
-    if not scene.timeouts and any(event.rule.cause != "unknown-failure" for event in aftermath):
-        return scene.early_exit() or scene.silent_failure() or scene.lost_peer()
+    survivors = _Survivors(log, aftermath)
+    if not survivors.timeouts and any(event.rule.cause != "unknown-failure" for event in aftermath):
+        return survivors.early_exit() or survivors.silent_failure() or survivors.lost_peer()
     return (
-        collectives.mismatch(scene.waits)
-        or scene.early_exit()
-        or scene.late_rank()
-        or scene.first_collective()
-        or scene.hang()
+        _mismatch(survivors.waits)
+        or survivors.early_exit()
+        or survivors.late_rank()
+        or survivors.first_collective()
+        or survivors.hang()
     )
 
 
@@ -67,49 +73,51 @@ def judge_silence(log: Log, last: Line) -> Verdict:
     elif log.job.spans_nodes:
         suspects = ("network-interface", "infiniband-error", "p2p-broken", "rank-stalled")
     summary = "the job went silent as its ranks connected, with no error and no step"
-    return Verdict(suspects, "possible", summary, (), (last,), fix=PROBE, rivals=_BREAKS_LINKS)
+    return Verdict(
+        suspects, "possible", summary, (), (last,), fix=PROBE, alternatives=_BREAKS_LINKS
+    )
 
 
-class _Scene:
+class _Survivors:
     """The ranks that timed out had arrived. Those that say nothing are the suspects."""
 
     def __init__(self, log: Log, aftermath: list[Event]) -> None:
         self._log, self._aftermath = log, aftermath
         self.timeouts = [event for event in aftermath if event.rule is TIMED_OUT]
-        self.waits = collectives.waits_in(aftermath)
+        self.waits = _waits_in(aftermath)
         self._numbers = {wait.number for wait in self.waits if wait.number is not None}
         self._shown = self.waits[0].event if self.waits else (self.timeouts or aftermath)[0]
         self._members = _members(log)
         self._waiting = {rank for event in self.timeouts for rank in event.ranks}
-        witnesses = self.timeouts + [e for e in aftermath if "dump signal" not in e.line.text]
-        self._hurt = {rank for event in witnesses for rank in event.ranks}
-        is_reliable = self._hurt and not log.is_thinned and not collectives.has_groups(self.waits)
-        self._silent = self._members - self._hurt if is_reliable else set()
-        courses = log.courses.values()
-        self._slow_work = next((c.slow_work for c in courses if c.slow_work), None)
-        self._farewells = {r: line for course in courses for r, line in course.farewells.items()}
+        failures = self.timeouts + [e for e in aftermath if "dump signal" not in e.line.text]
+        self._failed = {rank for event in failures for rank in event.ranks}
+        is_reliable = self._failed and not log.is_sampled and not _has_groups(self.waits)
+        self._silent = self._members - self._failed if is_reliable else set()
+        files = log.progress.values()
+        self._slow_work = next((file.slow_work for file in files if file.slow_work), None)
+        self._exit_lines = {r: line for file in files for r, line in file.exit_lines.items()}
         ranks = self._members or {0}
         is_partial = min(ranks) > 0 or log.job.world_size > max(ranks) + 1
         self._spans_nodes = log.job.spans_nodes or is_partial
 
     def early_exit(self) -> Verdict | None:
         """A rank said that it was done, or its launcher lists no failure for it."""
-        for said_by, farewell in self._farewells.items():
-            is_before = farewell.source != self._shown.line.source or (
-                farewell.number <= self._aftermath[0].line.number
+        for said_by, exit_line in self._exit_lines.items():
+            is_before = exit_line.source != self._shown.line.source or (
+                exit_line.number <= self._aftermath[0].line.number
             )
-            if is_before and said_by not in self._hurt:
-                return self._left(self._leavers(said_by, farewell), (farewell,))
+            if is_before and said_by not in self._failed:
+                return self._left(self._leavers(said_by, exit_line), (exit_line,))
         ended = [e for e in self._log.events if e.exit and e.ranks and not e.survived]
         missing = self._silent - {r for e in ended if e.rule is not exits.STOPPED for r in e.ranks}
         were_all_running = len(_pids(self._log)) >= len(self._members)
         is_doubtful = self.timeouts or self._spans_nodes or were_all_running
         return self._left(missing, ()) if ended and len(missing) == 1 and not is_doubtful else None
 
-    def _leavers(self, said_by: int | None, farewell: Line) -> set[int]:
+    def _leavers(self, said_by: int | None, exit_line: Line) -> set[int]:
         if said_by:  # 0 may be a guess.
             return {said_by}
-        is_one_node = farewell.host == self._shown.line.host
+        is_one_node = exit_line.host == self._shown.line.host
         return self._silent if len(self._silent) == 1 and is_one_node else self._silent & {said_by}
 
     def _left(self, ranks: set[int], lines: tuple[Line, ...]) -> Verdict:
@@ -133,7 +141,7 @@ class _Scene:
             (silent[0], self._shown),
             ranks=ranks,
             fix=Fix("read that rank's last lines: `sys.exit` prints only its message"),
-            rivals=_STOPS_A_RANK,
+            alternatives=_STOPS_A_RANK,
         )
 
     def late_rank(self) -> Verdict | None:
@@ -148,7 +156,7 @@ class _Scene:
         # Without the launcher's list of ranks, a silent one may only be missing from an excerpt.
         job = self._log.job
         is_listed = job.has_rank_files or job.stopped_pids or any(e.exit for e in self._log.events)
-        if len(self._silent) == 1 and len(self._hurt) > 1 and is_listed:
+        if len(self._silent) == 1 and len(self._failed) > 1 and is_listed:
             return self._stalled(self._silent)
         waits_for_one = any(
             _AWAITED_ID.search(e.line.text)
@@ -157,7 +165,7 @@ class _Scene:
         )
         if self._silent == {0} and (self._slow_work or waits_for_one):
             return self._stalled({0})
-        if self._slow_work and len(self._hurt) > 1 and 0 not in self._hurt:
+        if self._slow_work and len(self._failed) > 1 and 0 not in self._failed:
             return self._stalled({0})
         return None
 
@@ -171,20 +179,22 @@ class _Scene:
             (self._shown,),
             lines=(self._slow_work,) if self._slow_work else (),
             ranks=tuple(sorted(late)),
-            rivals=("gpu-hardware", "node-lost"),
+            alternatives=("gpu-hardware", "node-lost"),
         )
 
     def first_collective(self) -> Verdict | None:
         """No collective has carried data yet, so the link itself is the first suspect."""
         if not self._numbers or max(self._numbers) > _FIRST_COLLECTIVES:
             return None
-        if (self._slow_work and 0 not in self._hurt) or self._silent == {0}:
+        if (self._slow_work and 0 not in self._failed) or self._silent == {0}:
             return None
         what = f"{self._who} timed out at the job's first collectives"
         has_all_arrived = len(self._waiting) > 1 and self._waiting == self._members
         if has_all_arrived and self._log.job.uses_p2p and not self._spans_nodes:
             summary = f"{what}: nobody was late, so NCCL's peer-to-peer path carries no data"
-            return Verdict(("p2p-broken",), "likely", summary, self._examples, rivals=_BREAKS_LINKS)
+            return Verdict(
+                ("p2p-broken",), "likely", summary, self._examples, alternatives=_BREAKS_LINKS
+            )
         link = ("network-interface", "infiniband-error") if self._spans_nodes else ("p2p-broken",)
         return Verdict(
             (link[0], "rank-stalled", *link[1:], "collective-mismatch"),
@@ -192,7 +202,7 @@ class _Scene:
             f"{what}, and the log does not show why",
             self._examples,
             fix=PROBE,
-            rivals=_BREAKS_LINKS,
+            alternatives=_BREAKS_LINKS,
         )
 
     def hang(self) -> Verdict:
@@ -204,7 +214,7 @@ class _Scene:
             self._examples,
             lines=(self._slow_work,) if self._slow_work else (),
             fix=WATCH,
-            rivals=(*_BREAKS_LINKS, *_STOPS_A_RANK),
+            alternatives=(*_BREAKS_LINKS, *_STOPS_A_RANK),
         )
 
     def lost_peer(self) -> Verdict:
@@ -213,7 +223,7 @@ class _Scene:
         suspects = ("rank-exited-early", "host-oom", "terminated-externally", "native-crash")
         if any(event.rule.cause == "network-interface" for event in self._aftermath):
             suspects = ("network-interface", "node-lost", "rank-exited-early", "host-oom")
-        elif "NET/OFI" in self._shown.line.text and not self._shown.progress:
+        elif "NET/OFI" in self._shown.line.text and not self._shown.steps:
             suspects = ("infiniband-error", "node-lost", "rank-exited-early")  # It never worked.
         elif is_remote:
             suspects = ("node-lost", "rank-exited-early", "infiniband-error", "host-oom")
@@ -223,7 +233,7 @@ class _Scene:
             "a peer went away, and this log holds only the errors of the ranks that it left behind",
             (self._shown,),
             fix=OTHER_LOGS,
-            rivals=(*_BREAKS_LINKS, *_STOPS_A_RANK, "port-in-use"),
+            alternatives=(*_BREAKS_LINKS, *_STOPS_A_RANK, "port-in-use"),
         )
 
     @property
@@ -233,10 +243,8 @@ class _Scene:
     @property
     def _examples(self) -> tuple[Event, ...]:
         """One event for each collective in which a rank waited."""
-        distinct: dict[tuple[str, int | None], Wait] = {}
-        for wait in self.waits:
-            distinct.setdefault((wait.operation, wait.number), wait)
-        return tuple(wait.event for wait in distinct.values()) or (self._shown,)
+        distinct = grouped(self.waits, lambda wait: (wait.operation, wait.number))
+        return tuple(waits[0].event for waits in distinct.values()) or (self._shown,)
 
 
 def _pids(log: Log) -> set[int]:
@@ -251,8 +259,75 @@ def _members(log: Log) -> set[int]:
     if not seen:
         return set()
     first, end = min(seen) if min(seen) > 1 else 0, max(seen) + 1
-    if not any(course.has_restarted for course in log.courses.values()):
+    if not any(progress.has_restarted for progress in log.progress.values()):
         end = max(end, first + len(_pids(log)))
     if job.world_size == end + 1:  # The last rank may be the silent one.
         end += 1
     return set(range(first, end)[:MOST_RANKS])
+
+
+@dataclass(frozen=True)
+class Wait:
+    event: Event
+    operation: str
+    number: int | None = None  # Its place in its group. gloo does not say, but its calls block.
+    size: str | None = None
+
+
+def _waits_in(aftermath: list[Event]) -> list[Wait]:
+    waits = []
+    for event in aftermath:
+        if work := _WORK.search(event.line.text):
+            waits.append(Wait(event, work[2], int(work[1]), work[3]))
+        elif event.raised and "gloo" in event.line.text:
+            calls = (f.function for f in event.raised.frames if f.file.endswith("_c10d.py"))
+            if call := _CALL.match(next(calls, "")):
+                waits.append(Wait(event, call[0]))
+    return waits
+
+
+def odd_ones_out(events: list[Event]) -> tuple[int, ...]:
+    """Each of torch's own reports compares two ranks. Those that are in every pair differ."""
+    pairs = [set(map(int, _COMPARED.findall(event.line.text))) for event in events]
+    pairs = [pair for pair in pairs if len(pair) == 2]
+    return tuple(sorted(set.intersection(*pairs) or set.union(*pairs))) if pairs else ()
+
+
+def _has_groups(waits: list[Wait]) -> bool:
+    """Whether the ranks waited in several process groups, each of which counts for itself."""
+    groups = {group[1] for wait in waits if (group := _GROUP.search(wait.event.line.text))}
+    return len(groups) > 1 or any(
+        (within := _GROUP_RANK.search(wait.event.line.text))
+        and wait.event.ranks != (int(within[1]),)
+        for wait in waits
+    )
+
+
+def _mismatch(waits: list[Wait]) -> Verdict | None:
+    """Different operations at one place in a group's sequence. Different places prove nothing."""
+    places: dict[int | None, dict[int, Wait]] = {}
+    for wait in [] if _has_groups(waits) else waits:
+        if wait.event.ranks and not _PAIRWISE.search(wait.operation):
+            places.setdefault(wait.number, {}).setdefault(wait.event.ranks[0], wait)
+    for number, by_rank in places.items():
+        if len(sides := _sides(by_rank)) > 1:
+            calls = format_list(f"{format_ranks(ranks)} in {call}" for call, ranks in sides.items())
+            place = "at the same time" if number is None else f"at collective {number}"
+            return Verdict(
+                ("collective-mismatch",),
+                "likely",
+                f"the ranks waited in different calls {place}: {calls}",
+                tuple(by_rank[ranks[0]].event for ranks in sides.values()),
+                ranks=tuple(sorted(minority(sides.values()))),
+            )
+    return None
+
+
+def _sides(by_rank: dict[int, Wait]) -> dict[str, list[int]]:
+    is_one_operation = len({wait.operation for wait in by_rank.values()}) == 1
+
+    def call(wait: Wait) -> str:
+        is_sized = is_one_operation and wait.size and wait.operation in _SAME_SIZE
+        return wait.operation + (f" of {wait.size} elements" if is_sized else "")
+
+    return grouped(by_rank, lambda rank: call(by_rank[rank]))

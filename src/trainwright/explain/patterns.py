@@ -38,7 +38,7 @@ def lack(words: Words, lines: Iterable[bytes]) -> Iterator[bool]:
     return map(words.isdisjoint, map(bytes.split, map(bytes.translate, lines, repeat(_LETTERS))))
 
 
-@lru_cache(maxsize=1)  # Several phrasebooks look at each line in turn.
+@lru_cache(maxsize=1)  # Several sets of patterns look at each line in turn.
 def _words_of_text(text: str) -> Words:
     return words_of(text.encode(errors="replace"))
 
@@ -99,7 +99,7 @@ class WordIndex(Generic[T]):
         ]
 
 
-class Phrasebook(Generic[T]):
+class Patterns(Generic[T]):
     """Patterns, each with what it means."""
 
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
@@ -109,6 +109,10 @@ class Phrasebook(Generic[T]):
             for position, (pattern, _) in enumerate(self._entries)
             for words in literal_words(pattern)
         )
+
+    @staticmethod
+    def of(*patterns: str) -> Patterns[None]:
+        return Patterns((pattern, None) for pattern in patterns)
 
     def wordings(self, wanted: Callable[[T], bool] = lambda _: True) -> Iterator[Words]:
         for pattern, meaning in self._entries:
