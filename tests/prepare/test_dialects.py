@@ -91,13 +91,26 @@ def test_prepare_data_uses_what_was_downloaded_before(tmp_path, bpe_file, capsys
     assert sequences("data/enron/enron_text_document") == ids(TEXTS, [0])
 
 
-def test_a_flag_that_cannot_apply_is_announced(corpus, caplog):
-    assert (
-        typed(f"{corpus} --out o --format megatron -t bytes --concat-tokens 8 --shard-size 1mb")
-        == 0
-    )
-    assert "--concat-tokens and --shard-size cannot apply" in caplog.text
-    assert len(MegatronDataset("o/corpus_text_document")) == 200
+def test_llm_foundrys_command_keeps_its_meaning(tmp_path, capsys):
+    write_jsonl(tmp_path / "a.jsonl", ["a", ""])
+    line = "--path a.jsonl --tokenizer bytes --eos_text '</s>'"
+    assert typed(f"{line} --out_root tokens --concat_tokens 9") == 0
+    assert samples_in("tokens") == [list(b"a</s></s>")]
+    assert typed(f"{line} --out_root text") == 0
+    assert samples_in("text") == ["a", ""]
+    assert "left out flags: 2, since without --concat-tokens" in said(capsys)
+
+
+def test_pairs_are_published_together_and_share_one_account(capsys):
+    Path("a.jsonl").write_text(json.dumps({"id": 1, "title": "T", "body": None}))
+    line = "--input a.jsonl --output-prefix o/a -t bytes --jsonl-keys title body --json"
+    assert typed(line) == 1
+    assert not list(Path("o").glob("a_*"))
+    capsys.readouterr()
+    Path("a.jsonl").write_text(json.dumps({"id": 1, "title": "T", "body": "B"}))
+    assert typed(line) == 0
+    (entry,) = json.loads(capsys.readouterr().out)["left_out"]
+    assert (entry["what"], entry["count"]) == ("values of the column 'id'", 1)
 
 
 @pytest.mark.parametrize("flags", ["--jsonl-keys text url -f", "--jsonl-keys text --text-key url"])

@@ -19,7 +19,14 @@ TEXTS = [f"Document {number:03} is here." for number in range(100)]
 @pytest.fixture
 def make(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    return lambda **options: prepare(Recipe([source], "out", **{"tokenizer": "bytes", **options}))
+
+    def prepared(**options):
+        is_tokenized = options.keys() & {"concat_tokens", "format"}
+        prepare(
+            Recipe([source], "out", **{"tokenizer": "bytes" if is_tokenized else None, **options})
+        )
+
+    return prepared
 
 
 def write(columns, sample):
@@ -150,7 +157,10 @@ def test_verify_passes_over_no_split_and_counts_no_part_twice(make, capsys):
     merge_index("out")
     assert command("verify", "out") == 0
     assert said(capsys) == "ok: out: 2 shards, 100 samples"
-    make(overwrite=True)
+    Path("out").rename("splits")
+    make()
+    for split in ("train", "val"):
+        Path("splits", split).rename(f"out/{split}")
     flip_a_bit("out/val/shard.00000.mds", -1)
     assert command("verify", "out") == 1
     output = said(capsys)

@@ -22,12 +22,16 @@ from tests.prepare.support import (
     write_jsonl,
 )
 from tests.support import assert_clear_error
-from trainwright.prepare import Recipe, prepare
+from trainwright.prepare import Recipe, feed, prepare, writing
 
 
 @pytest.fixture
 def web(tmp_path):
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    handler = partial(Quiet, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -66,6 +70,37 @@ def test_a_url_is_a_source(corpus, web, capsys):
     assert "absent.jsonl does not exist" in said(capsys)
 
 
+@pytest.mark.parametrize("changed", ["a", "b"])
+def test_a_resumed_run_has_what_its_urls_hold_now(tmp_path, web, monkeypatch, caplog, changed):
+    monkeypatch.setattr(feed, "_BATCH_ITEMS", 1)
+    monkeypatch.setattr(writing, "_SHORTEST_PAUSE", 0)
+    texts = {"a": ["first"], "b": ["second"]}
+    write_jsonl(tmp_path / "a.jsonl", texts["a"])
+    write_jsonl(tmp_path / "b.jsonl", [*texts["b"], None])
+    monkeypatch.setattr(writing, "_LONGEST_PAUSE", 0)
+    arguments = ["prepare", f"{web}/a.jsonl", f"{web}/b.jsonl", "--out", "out"]
+    assert command(*arguments) == 1
+    texts[changed].append("mended")
+    for name in {changed, "b"}:
+        write_jsonl(tmp_path / f"{name}.jsonl", texts[name])
+    assert command(*arguments) == 0
+    assert samples_in("out") == texts["a"] + texts["b"]
+    assert ("starting over" in caplog.text) == (changed == "a")
+
+
+def test_no_secret_of_a_url_is_stored_or_shown(tmp_path, web, monkeypatch, capsys):
+    monkeypatch.setattr(feed, "_BATCH_ITEMS", 1)
+    for pause in ("_SHORTEST_PAUSE", "_LONGEST_PAUSE"):
+        monkeypatch.setattr(writing, pause, 0)
+    write_jsonl(tmp_path / "a.jsonl", ["a", "", None], id=1)
+    url = web.replace("//", "//me:PLANTED1@") + "/a.jsonl?grant=x/PLANTED2"
+    arguments = ["prepare", url, "--out", "out", "--format=megatron", "-t=bytes"]
+    for flags, status in (([], 1), (["--skip-bad"], 0), (["--skip-bad", "-f", "--json"], 0)):
+        assert command(*arguments, *flags) == status
+        assert files_in("out")
+        assert "PLANTED" not in repr(files_in("out")) + said(capsys)
+
+
 def test_a_bucket_is_read_written_peeked_and_verified(corpus, s3, capsys):
     s3.upload_file(str(corpus), "prepared", "raw/corpus.jsonl")
     flags = ["-t=bytes", "--concat-tokens=64", "--holdout=0.2"]
@@ -73,6 +108,7 @@ def test_a_bucket_is_read_written_peeked_and_verified(corpus, s3, capsys):
     assert command(*remote, "--shard-size=30kb") == 0
     assert command(*remote) == 1
     assert "s3://prepared/set/train already holds a dataset" in said(capsys)
+    assert command(*remote[:-1], "--overwrite") == 0
     assert command(*remote, "--overwrite") == 0
 
     assert command("prepare", corpus, "--out", "local", *flags) == 0

@@ -48,7 +48,7 @@ def llama_like():
 def test_documents_are_joined_and_cut_as_llm_foundry_does(tmp_path, bpe_file, no_wrap):
     texts = [*TEXTS, "", LONG, f"a{END}b", *TEXTS]
     source = write_jsonl(tmp_path / "a.jsonl", texts)
-    markers = {"bos_text": "A", "eos_text": END}
+    markers = {"bos_text": "A", "eos_text": END, "keep_empty": True}
     prepare(
         Recipe([source], "out", tokenizer=bpe_file, concat_tokens=300, no_wrap=no_wrap, **markers)
     )
@@ -87,6 +87,22 @@ def test_a_long_document_has_the_tokens_that_it_would_have_in_one_piece(tmp_path
     assert [ids.tolist() for ids in MegatronDataset("out")] == [[*tokenizer.encode(LONG).ids, end]]
 
 
+@pytest.mark.parametrize(
+    ("options", "start"), [({}, [1]), ({"literal_markers": True}, [1, 1])], ids=["once", "literal"]
+)
+def test_a_marker_that_the_tokenizer_adds_is_not_doubled(tmp_path, options, start):
+    tokenizer, source = llama_like(), write_jsonl(tmp_path / "a.jsonl", ["the"])
+    file = saved(tokenizer, tmp_path)
+    prepare(Recipe([source], "out", format="megatron", tokenizer=file, bos_text="<s>", **options))
+    assert MegatronDataset("out")[0].tolist() == [*start, *tokenizer.encode("the").ids[1:], 2]
+
+
+def test_blank_lines_may_separate_documents(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", ["a"])
+    prepare(Recipe([source], "out", tokenizer="bytes", concat_tokens=3, eos_text="\n\n"))
+    assert samples_in("out") == [[97, 10, 10]]
+
+
 def test_text_without_spaces_is_cut_too_and_loses_nothing():
     text = "字" * 1_100_000
     Path("a.txt").write_text(text)
@@ -103,13 +119,17 @@ def test_truncation_and_padding_in_a_tokenizer_file_are_not_applied(tmp_path, co
 
 
 @pytest.mark.parametrize(
-    "form", [{"concat_tokens": 50, "compression": "zstd"}, {"format": "megatron"}]
+    "form",
+    [{"concat_tokens": 50, "compression": "zstd", "shard_size": "8kb"}, {"format": "megatron"}],
 )
 def test_any_number_of_workers_writes_the_same_bytes(corpus, bpe_file, monkeypatch, form):
     monkeypatch.setattr(feed, "_BATCH_CHARACTERS", 500)
+    accounts = set()
     for workers in (1, 2, 7):
-        options = {"tokenizer": bpe_file, "holdout": 0.2, "shard_size": "8kb", **form}
-        prepare(Recipe([corpus], f"out{workers}", workers=workers, **options))
+        options = {"tokenizer": bpe_file, "holdout": 0.2, **form}
+        summary = prepare(Recipe([corpus], f"out{workers}", workers=workers, **options))
+        accounts.add(summary.left_out)
+    assert len(accounts) == 1
     assert files_in("out1") == files_in("out2") == files_in("out7")
 
 
@@ -189,6 +209,15 @@ def test_text_key_and_ftfy():
         ("corpus.jsonl --out o --encoding utf9", 2, "utf9 is unknown"),
         ("corpus.jsonl --out o --splits ../up", 2, "not a split's name"),
         ("corpus.jsonl --out o --splits test", 1, "no split test; it has train"),
+        ("corpus.jsonl --out o -t bytes", 2, "so --tokenizer cannot apply"),
+        ("corpus.jsonl --out o -t bytes --format megatron --shard-size 1mb", 2, "cannot apply"),
+        ("corpus.jsonl --out o -t bytes --concat-tokens 8 --eos-text </s>", 2, "makes 4 of it"),
+        ("corpus.jsonl --out o -t bytes --format megatron --bos-text <s>", 2, "--literal-markers"),
+        ("corpus.jsonl --out o --sample-by line", 2, "--sample-by is for text files"),
+        ("corpus.jsonl --out o --subset en", 2, "has no subsets"),
+        ("corpus.jsonl --out o --append-eod", 2, "is for Megatron pairs"),
+        ("corpus.jsonl --output-prefix s3://bucket -t bytes", 2, "names no file"),
+        ("enwik8 --data-dir s3://bucket/data", 1, "takes a path on this machine"),
         ("corpus.jsonl --out o --tokenizer-kwargs [1]", 2, "expected a JSON object"),
     ],
 )

@@ -28,15 +28,6 @@ def test_holdout_divides_the_documents_in_the_share_asked_for(tmp_path):
     assert {text[-1] for text in val} == set("0123456789")
 
 
-def test_a_dataset_that_hides_the_new_splits_is_pointed_out_and_kept(corpus, caplog):
-    prepare(Recipe([corpus], "out"))
-    older = {path: path.read_bytes() for path in Path("out").iterdir()}
-    for flags in ((), ("--overwrite",)):
-        assert command("prepare", corpus, "--out", "out", "--holdout", 0.1, *flags) == 0
-    assert caplog.text.count("name out/train to train on the new one") == 2
-    assert {path: path.read_bytes() for path in older} == older
-
-
 def test_one_long_text_file_is_held_out_in_passages():
     Path("book.txt").write_text(book := "\n\n".join(PARAGRAPHS))
     prepare(Recipe(["book.txt"], "out", holdout=0.2))

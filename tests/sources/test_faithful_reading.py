@@ -126,7 +126,7 @@ def columnar(write, names):
 
 PASSED_OVER = {
     "title.csv": ("Export,\n,\nid,text\n1,a\n2,b\n", {("lines", "title.csv:1"): 1}),
-    "totals.csv": ("id,text\n1,a\n2,b\nTotal,\n", {("rows", "totals.csv:4"): 1}),
+    "totals.csv": ("id,text\n1,a\n2,b\nTotal,\n", {("records", "totals.csv:4"): 1}),
     "joined.csv": ("Id,Text\n1,a\n\ufeffId,Text\n2,b\n", {("rows", "joined.csv:3"): 1}),
     "unnamed.csv": ("text,\na,remark\nb,\n", {("cells", "unnamed.csv:2"): 1}),
     "twice.csv": ("n,text,n\n1,a,2\n,b,3\n", {("values", "twice.csv:2"): 1}),

@@ -13,11 +13,10 @@ If it is interrupted, the same command goes on where it stopped.
 from __future__ import annotations
 
 import argparse
-import functools
 import json
-import operator
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 from trainwright.cli.flags import positive_int
@@ -25,7 +24,7 @@ from trainwright.cli.main import main as command_line
 from trainwright.findings.notices import say
 from trainwright.findings.render import show
 from trainwright.prepare import prepare
-from trainwright.prepare.dialects import recipes_from, write_gpt2_files
+from trainwright.prepare.dialects import recipe_from, write_gpt2_files
 from trainwright.tokens.tokenizer import hide_torch
 
 
@@ -45,14 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="document",
         help="what one document is in a text file (default: the file)",
     )
-    add("--encoding", metavar="E", help="of files that are not Unicode, such as cp1252")
+    add("--encoding", metavar="E", help="of files that are not Unicode (default: detected)")
     add("--skip-bad", action="store_true", help="leave out bad records, and count them")
+    add("--keep-empty", action="store_true", help="write documents that have no text too")
     add("--ftfy", action="store_true", help="mend mojibake with ftfy")
     add("--subset", "--data-subset", metavar="NAME", help="a dataset's subset, such as en")
 
     add = parser.add_argument_group("splits").add_argument
     add("--splits", nargs="+", default=(), metavar="NAME", help="write each to DIR/NAME")
-    add("--split", metavar="NAME", help="write this one straight to DIR")
+    add("--split", metavar="NAME", help="write this one, or `all` files, straight to DIR")
     add("--holdout", type=float, metavar="SHARE", help="write this share of documents to DIR/val")
     add("--max-samples", type=positive_int, metavar="N", help="stop each split at N samples")
 
@@ -68,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concat-tokens", type=positive_int, metavar="N", help="cut samples of N tokens, not text")
     add("--bos-text", metavar="S", help="put before each document")
     add("--eos-text", metavar="S", help="put after each document (default: the tokenizer's own)")
+    add("--literal-markers", action="store_true", help="let those two be several tokens, or double")
     add("--no-wrap", action="store_true", help="drop what overflows a sample")
 
     add = parser.add_argument_group("files").add_argument
@@ -97,10 +98,11 @@ def main(args: argparse.Namespace) -> int:
     is_alone = is_whole_process("prepare")
     if is_alone and not args.tokenizer_kwargs.get("trust_remote_code"):
         hide_torch()
-    recipes = recipes_from(args)
+    recipe, unused_flags = recipe_from(args)
     if args.data_dir:
-        write_gpt2_files(recipes[0], args.data_dir)
-    summary = functools.reduce(operator.add, map(prepare, recipes))
+        write_gpt2_files(recipe, args.data_dir)
+    summary = prepare(recipe, keys=args.jsonl_keys or ())
+    summary = replace(summary, left_out=(*unused_flags, *summary.left_out))
     say(summary.report().to_json() if args.json else str(summary))
     if summary.skipped and not args.json:
         show(summary.report())

@@ -1,17 +1,22 @@
-"""Where a finished dataset goes: a folder or a bucket."""
+"""Where a finished dataset goes, a folder or a bucket, and which older datasets give way to it."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.data.formats.index import INDEX
 from trainwright.findings import TrainwrightError
-from trainwright.sources.stored import MDS_SIDE_FILE
+from trainwright.prepare.splits import CUT_OFFS
+from trainwright.sources.files import has_shards
+from trainwright.sources.splits import SPLITS, canonical
+from trainwright.sources.stored import MDS_SIDE_FILE, UNFINISHED
+from trainwright.storage.files import locked
 from trainwright.storage.location import is_url
 from trainwright.storage.remote import Remote
 
@@ -28,11 +33,15 @@ class Destination:
     def __str__(self) -> str:
         return os.path.join(self.folder, self.stem) if self.stem else self.folder
 
-    def has_shards(self) -> bool:
-        return any(map(_SHARD.fullmatch, self._names()))
+    def stamp(self) -> object:
+        """Changes when another dataset is put here. None while there is no whole one."""
+        if self._index not in _names(self.folder):
+            return None
+        index = Remote(self.folder) / self._index
+        return index.stamp() or index.size()
 
     def require_free(self) -> None:
-        names = self._names()
+        names = _names(self.folder)
         if any(map(self._is_of_dataset, names)):
             problem = "already holds a dataset"
         elif not self.stem and any(map(_is_visible, names)):
@@ -45,35 +54,92 @@ class Destination:
             fix="choose another --out, or add --overwrite, which replaces a dataset's files only",
         )
 
+    def still_holds(self, moved: set[str]) -> bool:
+        """Whether it is as `publish` left it, when that had moved these files."""
+        there = set(_names(self.folder))
+        return moved <= there and (self._index in moved) == (self._index in there)
+
     def publish(self, staged: Path, names: Sequence[str]) -> None:
         """The last name is the index: the old one goes first, and the new one comes last."""
-        index = names[-1]
-        if not (staged / index).exists():
-            return
-        outdated = set(filter(self._is_of_dataset, self._names())) - set(names[:-1])
-        for name in sorted(outdated, key=lambda name: name != index):
+        if (staged / self._index).exists():
+            self._delete(but=set(names) - {self._index})
+            for name in names:
+                if (staged / name).exists():
+                    self._take(staged / name)
+
+    def remove(self, out: str) -> None:
+        """A split that is a link loses the link, and what it led to stays."""
+        if self.folder != out and os.path.islink(self.folder):
+            os.unlink(self.folder)
+        else:
+            self._delete(but=set())
+
+    @property
+    def _index(self) -> str:
+        return f"{self.stem}.idx" if self.stem else INDEX
+
+    def _delete(self, but: set[str]) -> None:
+        """The first shard goes last, so that an interrupted removal is found again."""
+        names = set(filter(self._is_of_dataset, _names(self.folder))) - but
+        for name in sorted(names, key=lambda name: (name == self._index, name), reverse=True):
             (Remote(self.folder) / name).delete()
-        for name in names:
-            if (staged / name).exists():
-                self._take(staged / name)
 
     def _take(self, file: Path) -> None:
         if is_url(self.folder):
             (Remote(self.folder) / file.name).upload(file)
             file.unlink()
         else:
-            os.makedirs(self.folder, exist_ok=True)
             shutil.move(file, os.path.join(self.folder, file.name))
-
-    def _names(self) -> list[str]:
-        if is_url(self.folder):
-            return Remote(self.folder).below()
-        return os.listdir(self.folder) if os.path.lexists(self.folder) else []
 
     def _is_of_dataset(self, name: str) -> bool:
         if self.stem:
             return name in (f"{self.stem}.bin", f"{self.stem}.idx", f"{self.stem}.meta")
         return name in (INDEX, MDS_SIDE_FILE) or _SHARD.fullmatch(name) is not None
+
+
+def superseded(out: str, new: Sequence[Destination]) -> list[Destination]:
+    """The datasets of another layout or format that reading `out` would give, or mix with `new`."""
+    folders, stems = {each.folder for each in new}, {each.stem for each in new}
+    if out in folders:
+        splits = {*SPLITS, *CUT_OFFS}
+    else:
+        splits = {canonical(os.path.basename(folder)) for folder in folders}
+    below = sorted({name.split("/")[0] for name in _names(out)})
+    found = []
+    for folder in [out, *(os.path.join(out, name) for name in below if canonical(name) in splits)]:
+        is_ours = os.path.realpath(folder) in map(os.path.realpath, folders)
+        names = _names(folder) if is_url(folder) or os.path.isdir(folder) else []
+        is_mds = any(map(_SHARD.fullmatch, names)) or has_shards(folder)
+        if is_mds and not (is_ours and None in stems):
+            found.append(Destination(folder))
+        # Pairs may share a folder. Only a pair that is alone there is the folder's dataset.
+        pairs = [name[:-4] for name in names if re.fullmatch(r"[^/]*_document\.bin", name)]
+        if not is_ours or None in stems:
+            found += (Destination(folder, s) for s in pairs if s in stems or len(pairs) == 1)
+    return found
+
+
+@contextmanager
+def held(folders: Iterable[str]) -> Iterator[None]:
+    """One `prepare` at a time publishes in a folder, however each has named it."""
+    with ExitStack() as stack:
+        for folder in sorted({Path(each).resolve() for each in folders if not is_url(each)}):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(_remove_if_empty, folder)
+            stack.enter_context(locked(lock := folder / f"{UNFINISHED}lock"))
+            stack.callback(lock.unlink)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _names(folder: str) -> list[str]:
+    if is_url(folder):
+        return Remote(folder).below()
+    return os.listdir(folder) if os.path.lexists(folder) else []
 
 
 def _is_visible(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The command lines of llm-foundry's and GPT-NeoX's conversion scripts, as recipes."""
+"""The command lines of llm-foundry's and GPT-NeoX's conversion scripts, as a recipe."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from typing import Any
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import wrong_usage
-from trainwright.findings.notices import note
 from trainwright.findings.text import format_list
-from trainwright.prepare.recipe import Recipe
+from trainwright.prepare.recipe import FOR_TOKENS, Recipe, flag
 from trainwright.sources.files import HUB_PREFIX, format_of
+from trainwright.sources.left_out import LeftOut
 from trainwright.sources.splits import ALL
+from trainwright.storage.location import is_url, local_path
 from trainwright.tokens.tokenizer import NEOX_TYPES, load_tokenizer
 
 _FOUNDRY_SPLITS = ("train", "train_small", "val", "val_small", "val_xsmall")
@@ -28,8 +29,8 @@ _NEOX_CORPORA: dict[str, dict[str, Any]] = {
 }
 
 
-def recipes_from(args: Namespace) -> list[Recipe]:
-    """One recipe, or one for each of `--jsonl-keys`."""
+def recipe_from(args: Namespace) -> tuple[Recipe, list[LeftOut]]:
+    """And the account of the flags that are taken only because those scripts take them."""
     names = [field.name for field in dataclasses.fields(Recipe)]
     fields = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     fields["sources"] = [*args.sources, *filter(None, [args.path, *(args.input or "").split(",")])]
@@ -42,24 +43,23 @@ def recipes_from(args: Namespace) -> list[Recipe]:
         fields |= _megatron_pair(args)
     if args.vocab_file or args.merge_file:
         fields |= _tokenizer_files(args)
-    if args.dataset_impl not in (None, "mmap"):
-        note(f"the files are written for data_impl mmap, not {args.dataset_impl}")
     if not fields.get("out"):
         raise wrong_usage("there is no place to write to", "add --out DIR")
-    keys = _text_keys(args, is_megatron=fields.get("format") == "megatron")
-    return [dataclasses.replace(Recipe(**fields), text_key=key) for key in keys]
-
-
-def _text_keys(args: Namespace, is_megatron: bool) -> list[str]:
     if args.jsonl_keys and args.text_key != Recipe.text_key:
         raise wrong_usage("--text-key and --jsonl-keys are both given", "keep one")
-    keys = list(dict.fromkeys(args.jsonl_keys or [args.text_key]))
-    if len(keys) > 1 and not is_megatron:
-        raise wrong_usage(
-            "an MDS dataset takes one of --jsonl-keys",
-            "run once for each, with an --out of its own, or add --format megatron",
-        )
-    return keys
+    left_out = []
+    if args.dataset_impl not in (None, "mmap"):
+        left_out.append(LeftOut("flags", 1, "the layout is always mmap's", "--dataset-impl"))
+    is_megatron = fields.get("format") == "megatron"
+    if args.append_eod and not is_megatron:
+        raise wrong_usage("--append-eod is for Megatron pairs", "give --eos-text, or leave it out")
+    if (args.dataset or args.path) and not is_megatron:
+        fields |= {"keep_empty": True, "literal_markers": True}
+        if not args.concat_tokens:
+            unused = [flag(name) for name in FOR_TOKENS if fields.pop(name, None)]
+            why = "without --concat-tokens the samples are text"
+            left_out += [LeftOut("flags", len(unused), why, ", ".join(unused))] if unused else []
+    return Recipe(**fields), left_out
 
 
 def _convert_dataset_hf(args: Namespace, others: list[str]) -> dict[str, Any]:
@@ -84,6 +84,8 @@ def _megatron_pair(args: Namespace) -> dict[str, Any]:
 
 def _preprocess_data(args: Namespace) -> dict[str, Any]:
     folder, name = os.path.split(args.output_prefix)
+    if is_url(args.output_prefix) and not is_url(folder):
+        raise wrong_usage(f"{args.output_prefix} names no file", "add /NAME to --output-prefix")
     is_unmarked = args.eos_text is None and not args.append_eod
     return {
         "out": folder or os.curdir,
@@ -95,7 +97,7 @@ def _preprocess_data(args: Namespace) -> dict[str, Any]:
 def _prepare_data(args: Namespace) -> dict[str, Any]:
     """Files that GPT-NeoX has already downloaded into the corpus's folder are used."""
     name, *more = args.sources or ["enwik8"]
-    folder = Path(args.data_dir, name)
+    folder = local_path(args.data_dir, "--data-dir") / name
     if not more and name.isidentifier():
         if downloaded := sorted(str(file) for file in folder.glob("*") if format_of(file.name)):
             return {"out": folder, "name": name, "sources": downloaded, "split": ALL}
@@ -124,8 +126,9 @@ def write_gpt2_files(recipe: Recipe, data_dir: str) -> None:
     if recipe.tokenizer != _NEOX_TOKENIZER or recipe.tokenizer_kwargs:
         return
     model = load_tokenizer(_NEOX_TOKENIZER).backend_tokenizer.model
-    os.makedirs(data_dir, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=data_dir) as scratch:
+    folder = local_path(data_dir, "--data-dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
         for file in map(Path, model.save(scratch, "gpt2")):
-            if not Path(data_dir, file.name).exists():
-                file.replace(Path(data_dir, file.name))
+            if not (folder / file.name).exists():
+                file.replace(folder / file.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from trainwright.findings.errors import require_extra, wrong_usage
-from trainwright.findings.notices import note
+from trainwright.findings.text import masked
 from trainwright.prepare.recipe import Recipe
 from trainwright.sources.records.model import Passage
 from trainwright.storage.errors import invalid
@@ -68,8 +69,9 @@ def make_encoder(recipe: Recipe) -> Encoder:
         return Encoder(lambda texts: [text.encode() for text in texts], mend=mend)
     name, kwargs = recipe.tokenizer, dict(recipe.tokenizer_kwargs)
     tokenizer = _bytes() if name == BYTES and not kwargs else _hugging_face(name, kwargs)
-    before = _marker(tokenizer, "--bos-text", recipe.bos_text) + tokenizer.own_before
-    after = tokenizer.own_after + _marker(tokenizer, "--eos-text", recipe.eos_text)
+    before, after, is_literal = tokenizer.own_before, tokenizer.own_after, recipe.literal_markers
+    before = _marker(tokenizer, "--bos-text", recipe.bos_text, before, is_literal) + before
+    after += _marker(tokenizer, "--eos-text", recipe.eos_text, after, is_literal)
     if recipe.eos_text is None and not after and (not before or recipe.format == "megatron"):
         after = _own_end(tokenizer, name)
     size = max(tokenizer.vocabulary.values()) + 1
@@ -148,13 +150,22 @@ def _explained(name: str) -> Iterator[None]:
         ) from error
 
 
-def _marker(tokenizer: _Tokenizer, flag: str, text: str | None) -> bytes:
-    data = tokenizer.encode_marker(text) if text else b""
-    if (tokens := len(data) // TOKEN.itemsize) > 1:
-        note(f"{flag} {text!r} is {tokens} tokens, not one special token of this tokenizer")
-    if data and data == (tokenizer.own_before if "bos" in flag else tokenizer.own_after):
-        note(f"the tokenizer adds {text!r} by itself, so with {flag} it stands there twice")
-    return data
+def _marker(tokenizer: _Tokenizer, flag: str, text: str | None, own: bytes, literal: bool) -> bytes:
+    """`own` is what the tokenizer puts in that place by itself."""
+    if not text:
+        return b""
+    data = tokenizer.encode_marker(text)
+    if literal:
+        return data
+    if len(data) != TOKEN.itemsize and text in tokenizer.vocabulary:
+        data = _packed([tokenizer.vocabulary[text]])
+    tokens = len(data) // TOKEN.itemsize
+    if tokens != 1 and not (tokens and text.isspace()):
+        raise wrong_usage(
+            f"{flag} {text!r} is not a token of this tokenizer, which makes {tokens} of it",
+            f"leave out {flag} to use the tokenizer's own, or add --literal-markers to write those",
+        )
+    return b"" if data == own else data
 
 
 def _own_end(tokenizer: _Tokenizer, name: str) -> bytes:
@@ -174,7 +185,7 @@ def _storable(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _absolute(value) if name.endswith("_file") else value
         for name, value in kwargs.items()
-        if name not in _SECRETS
+        if name not in _SECRETS and json.dumps(masked(value, name)) == json.dumps(value)
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
@@ -16,13 +17,23 @@ from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.parts import Part
 from trainwright.sources.records.json import kind_of
-from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, find_surrogate
+from trainwright.sources.records.model import (
+    BadRecord,
+    Passage,
+    Reading,
+    Record,
+    empty_record,
+    find_surrogate,
+    unused_column,
+)
 from trainwright.sources.records.text import PASSAGE, passages
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ITEMS = 1 << 11
 _OF_FINETUNING = ("messages", "conversations", "prompt", "instruction")
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Its fractional part, in 64 bits.
+
+Item = Passage | BadRecord | LeftOut
 
 
 @dataclass
@@ -39,20 +50,22 @@ class Cursor:
 class Batch:
     """Items, each with whether it is held out. `error` is what ended the reading after them."""
 
-    items: list[tuple[Passage | BadRecord, bool]] = field(default_factory=list)
+    items: list[tuple[Item, bool]] = field(default_factory=list)
     end: Cursor = field(default_factory=Cursor)
     share_read: float | None = None
+    is_last: bool = False
     error: TrainwrightError | None = None
 
 
 class Feed:
     def __init__(self, recipe: Recipe, current: Pass, start: Cursor, scratch: Path) -> None:
         self._parts, self._holdout = current.parts, current.holdout
+        self._divides_files, self._keeps_empty = current.divides_files, recipe.keep_empty
         self._cursor, self._scratch = replace(start), scratch
         self._reading = Reading((recipe.text_key,), True, recipe.encoding, recipe.sample_by)
         self._bytes_before = list(accumulate((part.size for part in self._parts), initial=0))
-        # A few long text files cannot be held out whole, so each passage counts as a document.
-        self._divides_files = 0 < len(self._parts) * self._holdout < 1
+        # The batch's records by their columns: an entry for each value would halve the speed.
+        self._records: defaultdict[tuple[str, ...], list[tuple[str, int]]] = defaultdict(list)
 
     def batches(self) -> Iterator[Batch]:
         """An error waits its turn: reading runs ahead, and the outputs may be full before it."""
@@ -66,6 +79,7 @@ class Feed:
                 if characters >= _BATCH_CHARACTERS or len(batch.items) >= _BATCH_ITEMS:
                     yield self._closed(batch)
                     batch, characters = Batch(), 0
+            batch.is_last = True
         except TrainwrightError as error:
             batch.error = error
         yield self._closed(batch)
@@ -75,6 +89,11 @@ class Feed:
         return document * _GOLDEN_RATIO % 2**64 < self._holdout * 2**64
 
     def _closed(self, batch: Batch) -> Batch:
+        for columns, places in self._records.items():
+            example = "{}:{}".format(*places[0])
+            unused = (name for name in columns if name not in self._reading.columns)
+            batch.items += ((unused_column(name, len(places), example), False) for name in unused)
+        self._records.clear()
         batch.end = replace(self._cursor)
         number = self._cursor.part
         if total := self._bytes_before[-1]:
@@ -84,7 +103,7 @@ class Feed:
             batch.share_read = number / len(self._parts)
         return batch
 
-    def _items(self) -> Iterator[Passage | BadRecord]:
+    def _items(self) -> Iterator[Item]:
         cursor, start = self._cursor, replace(self._cursor)
         if start.part >= len(self._parts):
             raise CannotResumeError(SOURCE_CHANGED)
@@ -94,33 +113,38 @@ class Feed:
             if number == start.part:
                 for _ in islice(items, start.items):
                     pass
+                self._records.clear()
                 if cursor != start:
                     raise CannotResumeError(SOURCE_CHANGED)
             yield from items
 
-    def _counted(self, items: Iterator[Passage | BadRecord]) -> Iterator[Passage | BadRecord]:
+    def _counted(self, items: Iterator[Item]) -> Iterator[Item]:
         cursor = self._cursor
         for item in items:
-            text = item.text.encode() if isinstance(item, Passage) else b"\xff"
+            text = item.text if isinstance(item, Passage) else ascii(item)
             cursor.items += 1
-            cursor.checksum = zlib.crc32(text, cursor.checksum + 1)
+            cursor.checksum = zlib.crc32(text.encode(), cursor.checksum + 1)
             yield item
 
-    def _passages(self, part: Part) -> Iterator[Passage | BadRecord]:
+    def _passages(self, part: Part) -> Iterator[Item]:
         (key,) = self._reading.columns
         for item in part.read(self._reading, self._scratch):
-            if isinstance(item, LeftOut):
-                continue
-            if isinstance(item, Passage):
-                yield Passage(item.text) if self._divides_files else item
-            elif isinstance(item, BadRecord):
-                yield item
+            if not isinstance(item, Record):
+                if not (self._divides_files and isinstance(item, Passage)):
+                    yield item
+                elif item.text:
+                    yield Passage(item.text)
             elif isinstance(text := _text_of(item, key), BadRecord):
                 yield text
-            elif len(text) <= PASSAGE:
-                yield Passage(text)
+            elif not (text or self._keeps_empty):
+                yield empty_record(item.file, item.line)
             else:
-                yield from passages([text])
+                if len(item.fields) > 1:
+                    self._records[tuple(item.fields)].append(item[1:])
+                if len(text) <= PASSAGE:
+                    yield Passage(text)
+                else:
+                    yield from passages([text])
 
 
 def _text_of(record: Record, key: str) -> str | BadRecord:

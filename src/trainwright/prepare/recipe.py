@@ -10,9 +10,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainwright.findings.errors import wrong_usage
+from trainwright.findings.text import format_list
 from trainwright.sources.records.model import SampleBy
 
+FOR_TOKENS = ("tokenizer", "tokenizer_kwargs", "bos_text", "eos_text", "no_wrap")
+
+_FOR_SHARDS = ("concat_tokens", "no_wrap", "compression", "shard_size")
+_SHARD_SIZE = "64mb"
+_UNSET: tuple[object, ...] = (None, False, "", {}, _SHARD_SIZE)
 _SPLIT_NAME = re.compile(r"\w[\w.-]*")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Recipe:
     encoding: str | None = None
     ftfy: bool = False
     skip_bad: bool = False
+    keep_empty: bool = False
 
     tokenizer: str | None = None
     tokenizer_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -42,11 +53,12 @@ class Recipe:
     bos_text: str | None = None
     #: None: the tokenizer's own end of text, unless something else separates the documents.
     eos_text: str | None = None
+    literal_markers: bool = False
     no_wrap: bool = False
 
     format: Literal["mds", "megatron"] = "mds"
     compression: str | None = None
-    shard_size: int | str = "64mb"
+    shard_size: int | str = _SHARD_SIZE
     #: A Megatron pair is NAME_KEY_document. None: after the first source.
     name: str | None = None
     overwrite: bool = False
@@ -64,6 +76,7 @@ class Recipe:
                 f"{needs} needs a tokenizer",
                 "add --tokenizer NAME; `--tokenizer bytes` is built in",
             )
+        self._require_applicable()
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise wrong_usage(
                 f"--holdout {self.holdout:g} is not between 0 and 1",
@@ -84,6 +97,18 @@ class Recipe:
                 f"the encoding {self.encoding} is unknown",
                 "use one of Python's, such as cp1252, latin-1 or shift_jis",
             ) from None
+
+    def _require_applicable(self) -> None:
+        if self.format == "megatron":
+            why, fix = "a Megatron pair holds whole documents, uncompressed", "--format mds"
+            names: Sequence[str] = _FOR_SHARDS
+        else:
+            why = "without --concat-tokens the samples are text"
+            fix = "--concat-tokens N or --format megatron"
+            names = () if self.concat_tokens else FOR_TOKENS
+        given = (name for name in names if getattr(self, name) not in _UNSET)
+        if flags := format_list(map(flag, given)):
+            raise wrong_usage(f"{why}, so {flags} cannot apply", f"leave out {flags}, or use {fix}")
 
     @property
     def is_tokenized(self) -> bool:

@@ -22,10 +22,13 @@ from trainwright.findings import TrainwrightError
 from trainwright.prepare.encoder import TOKEN
 from trainwright.prepare.recipe import Recipe
 from trainwright.prepare.workspace import FILES_LOST, CannotResumeError
+from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records.model import LONGEST_RECORD
 from trainwright.sources.stored import MDS_SIDE_FILE
 from trainwright.storage.files import sync
 from trainwright.tokens.provenance import Provenance, file_hash
+
+FULL = "their split has reached its limit on samples"
 
 _SHARDS_IN_FLIGHT = 2
 
@@ -41,6 +44,10 @@ class Sink(ABC):
     def __init__(self, limit: int | None, saved: Mapping[str, Any]) -> None:
         self.limit = limit
         self.counts = Counts(**saved.get("counts", {}))
+
+    def left_out(self, name: str) -> list[LeftOut]:
+        """What it was given and did not write, once it has been given all."""
+        return []
 
     @property
     def is_full(self) -> bool:
@@ -84,9 +91,17 @@ class MdsSink(Sink):
         self._shards = _resumed_shards(shard_format(recipe), folder, pool, saved.get("shards", {}))
         self._unused = bytearray(saved.get("unused", b""))
         self._is_dropping_document = saved.get("is_dropping_document", False)
+        self._dropped_bytes: int = saved.get("dropped_bytes", 0)
+
+    def left_out(self, name: str) -> list[LeftOut]:
+        rest = FULL if self.is_full else "they do not fill a last sample"
+        sizes = {"--no-wrap drops them": self._dropped_bytes, rest: len(self._unused)}
+        return [LeftOut("tokens", size // TOKEN.itemsize, why, name) for why, size in sizes.items()]
 
     def add(self, data: bytes, last: bool) -> None:
-        if not self._is_dropping_document:
+        if self._is_dropping_document:
+            self._dropped_bytes += len(data)
+        else:
             self._unused += data
         if length := self._recipe.concat_tokens:
             self._cut(length)
@@ -107,8 +122,11 @@ class MdsSink(Sink):
         while len(self._unused) >= size and not self.is_full:
             self._emit({"tokens": np.frombuffer(self._unused[:size], TOKEN)})
             self.counts.tokens += length
-            self._is_dropping_document = self._recipe.no_wrap
-            del self._unused[: None if self._recipe.no_wrap else size]
+            del self._unused[:size]
+            if self._recipe.no_wrap:
+                self._is_dropping_document = True
+                self._dropped_bytes += len(self._unused)
+                self._unused.clear()
 
     def _emit(self, sample: dict[str, Any]) -> None:
         self._shards.add(sample)
@@ -123,6 +141,7 @@ class MdsSink(Sink):
             "shards": {"entries": entries, "sizes": sizes, "samples": b"".join(samples)},
             "unused": bytes(self._unused),
             "is_dropping_document": self._is_dropping_document,
+            "dropped_bytes": self._dropped_bytes,
         }
 
     def finish(self) -> list[str]:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 from trainwright.findings.errors import wrong_usage
 from trainwright.findings.notices import note
-from trainwright.prepare.recipe import Recipe
-from trainwright.sources.documents import Documents
+from trainwright.prepare.recipe import Recipe, flag
+from trainwright.sources.documents import Documents, Files
+from trainwright.sources.files import format_of
 from trainwright.sources.left_out import Account
 from trainwright.sources.parts import Part
 from trainwright.sources.resolve import default_split, no_split, open_documents
 from trainwright.sources.splits import ALL, EVAL, TEST, TRAIN, VALIDATION, canonical
 
 #: llm-foundry's splits: the first so many written samples of another.
-_CUT_OFFS = {
+CUT_OFFS = {
     "train_small": (TRAIN, 100_000),
     "val_small": (VALIDATION, 10_000),
     "val_xsmall": (VALIDATION, 3_000),
@@ -41,6 +42,11 @@ class Pass:
     outputs: Sequence[Output]
     holdout: float = 0
 
+    @property
+    def divides_files(self) -> bool:
+        """A few long text files cannot be held out whole, so each passage counts as a document."""
+        return 0 < len(self.parts) * self.holdout < 1
+
 
 def outputs_of(recipe: Recipe) -> list[Output]:
     if not (recipe.splits or recipe.holdout) or (recipe.split and not _divides_all(recipe)):
@@ -54,7 +60,7 @@ def _divides_all(recipe: Recipe) -> bool:
 
 
 def _output(recipe: Recipe, folder: str | None, split: str | None) -> Output:
-    source_split, cut_off = _CUT_OFFS.get(split or "", (split and canonical(split), None))
+    source_split, cut_off = CUT_OFFS.get(split or "", (split and canonical(split), None))
     return Output(
         folder, source_split, min(filter(None, [cut_off, recipe.max_samples]), default=None)
     )
@@ -64,6 +70,7 @@ def plan_passes(recipe: Recipe) -> tuple[list[Pass], Account]:
     """And the account of the files that no pass reads."""
     asked = [*recipe.splits, *filter(None, [recipe.split])]
     sources = open_documents(recipe.sources, recipe.subset, asked)
+    _require_applicable(recipe, sources)
     outputs = outputs_of(recipe)
     wanted = dict.fromkeys(output.source_split for output in outputs)
     holdout = recipe.holdout or 0
@@ -84,6 +91,19 @@ def plan_passes(recipe: Recipe) -> tuple[list[Pass], Account]:
     passes = [Pass(_parts(sources, name, in_use), takers, held) for name, takers, held in readings]
     used = {part.place for each in passes for part in each.parts}
     return passes, Account(entry for source in sources for entry in source.left_out(used))
+
+
+def _require_applicable(recipe: Recipe, sources: Sequence[Documents]) -> None:
+    formats: set[str | None] = set()
+    for source in sources:  # A hub dataset comes as rows, like an Arrow file.
+        formats.update(map(format_of, source.files) if isinstance(source, Files) else ["arrow"])
+    for name, needs, others in (
+        ("sample_by", "text files", {"json", "csv", "parquet", "arrow"}),
+        ("encoding", "text, JSON or CSV files", {"parquet", "arrow"}),
+        ("text_key", "records with fields", {"text"}),
+    ):
+        if formats and formats <= others and getattr(recipe, name) != getattr(Recipe, name):
+            raise wrong_usage(f"{flag(name)} is for {needs}, and there are none", "leave it out")
 
 
 def _has(sources: Sequence[Documents], split: str) -> bool:

@@ -1,4 +1,4 @@
-"""What `prepare` wrote."""
+"""What `prepare` wrote, and what it left out."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from trainwright.findings import Evidence, Finding, Report
 from trainwright.findings.text import counted, mask_secrets, printable
+from trainwright.sources.left_out import LeftOut, as_json
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,19 @@ class Written:
 @dataclass(frozen=True)
 class Summary:
     outputs: tuple[Written, ...]
+    left_out: tuple[LeftOut, ...]
     skipped: int
     first_skipped: tuple[Evidence, ...]
-
-    def __add__(self, other: Summary) -> Summary:
-        examples = self.first_skipped + other.first_skipped
-        return Summary(self.outputs + other.outputs, self.skipped + other.skipped, examples)
 
     def report(self) -> Report:
         summary = f"skipped {counted(self.skipped, 'bad record')}"
         warning = Finding("input-invalid", summary, "warning", evidence=self.first_skipped)
-        outputs = list(map(asdict, self.outputs))
-        return Report.of([warning] if self.skipped else [], outputs=outputs, skipped=self.skipped)
+        return Report.of(
+            [warning] if self.skipped else [],
+            outputs=list(map(asdict, self.outputs)),
+            left_out=as_json(self.left_out),
+            skipped=self.skipped,
+        )
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.outputs))
+        return "\n".join([*map(str, self.outputs), *(f"left out {each}" for each in self.left_out)])

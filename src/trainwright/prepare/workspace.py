@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.findings import TrainwrightError
+from trainwright.findings.notices import note
 from trainwright.sources.stored import UNFINISHED
 from trainwright.storage.files import explained, locked, sync
+from trainwright.storage.versions import require_known
 
-_VERSION = 1
+_VERSION = 2  # Raise it when what is saved, or what is written for the same command, changes.
 
 SOURCE_CHANGED = "the source has changed"
 FILES_LOST = "some of its files are gone or cut short"
@@ -60,12 +62,10 @@ class Workspace:
                 return file.read(fields["$bytes"]) if "$bytes" in fields else fields
 
             state: dict[str, Any] = json.loads(file.readline(), object_hook=fetch)
-        if state.pop("version") > _VERSION:
-            raise TrainwrightError(
-                f"a newer trainwright began the dataset in {self._journal.parent}",
-                cause="output-exists",
-                fix="finish it with that version, or delete that folder",
-            )
+        require_known(self._journal, version := state.pop("version"), _VERSION, "output-exists")
+        if version < _VERSION:
+            note("starting over: the interrupted run was of a version that read sources otherwise")
+            return None
         return state
 
     def has_progress(self) -> bool:

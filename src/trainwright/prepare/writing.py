@@ -9,10 +9,11 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from trainwright.findings import Evidence, TrainwrightError
@@ -21,10 +22,10 @@ from trainwright.findings.text import counted
 from trainwright.prepare.encoder import Encoder, without_tokenizer_threads
 from trainwright.prepare.feed import Batch, Cursor, Feed
 from trainwright.prepare.recipe import Recipe
-from trainwright.prepare.sinks import MdsSink, MegatronSink, Sink
+from trainwright.prepare.sinks import FULL, MdsSink, MegatronSink, Sink
 from trainwright.prepare.splits import Output, Pass, outputs_of
-from trainwright.prepare.summary import Summary, Written
 from trainwright.prepare.workspace import SOURCE_CHANGED, CannotResumeError, Workspace
+from trainwright.sources.left_out import Account, LeftOut
 from trainwright.sources.records.model import BadRecord, Passage
 from trainwright.sources.splits import VALIDATION
 from trainwright.storage.hashing import fingerprint
@@ -33,7 +34,7 @@ from trainwright.storage.hashing import fingerprint
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 _SHARE_OF_TIME_FOR_SAVES = 0.02
 _SKIPPED_EXAMPLES = 5
-_EMPTY = Passage("")
+_COUNT = attrgetter("count")
 
 #: The sinks for documents that are kept, and for those that are held out.
 Sides = tuple[list[Sink], list[Sink]]
@@ -51,13 +52,11 @@ class State:
     sinks: list[dict[str, Any]] = field(default_factory=list)
     skipped: int = 0
     first_skipped: list[dict[str, Any]] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
     files: list[list[str]] = field(default_factory=list)
 
-    def summary(self, splits_by_path: Mapping[str, str | None], has_tokens: bool) -> Summary:
-        counts = [sink["counts"] | ({} if has_tokens else {"tokens": None}) for sink in self.sinks]
-        places = splits_by_path.items()
-        outputs = tuple(Written(*place, **c) for place, c in zip(places, counts, strict=True))
-        return Summary(outputs, self.skipped, tuple(Evidence(**e) for e in self.first_skipped))
+    def account(self) -> Account:
+        return Account(map(LeftOut._make, self.left_out))  # JSON has made lists of them.
 
 
 @dataclass
@@ -72,7 +71,9 @@ class Writing:
     def run(self, state: State) -> State:
         if state.finished_parts not in (None, self._finished_parts(state)):
             raise CannotResumeError(SOURCE_CHANGED)
-        self._state, self._saved_at = state, time.monotonic()
+        if state.files:
+            return state
+        self._state, self._account, self._saved_at = state, state.account(), time.monotonic()
         self._next_save = self._saved_at + _SHORTEST_PAUSE
         self._workers = self.recipe.workers or len(os.sched_getaffinity(0))
         with without_tokenizer_threads(), ExitStack() as stack:
@@ -107,7 +108,10 @@ class Writing:
         label = ", ".join(output.folder or "prepare" for output in current.outputs)
         with progress(label, self.show_progress) as update:
             for batch, encoded in self._encoded(batches, sides):
-                if self._take(batch, encoded, sides):
+                if self._take(batch, encoded, sides, current.parts[batch.end.part].name):
+                    why = "the splits were full before their end"
+                    for part in () if batch.is_last else current.parts[batch.end.part :]:
+                        self._account.add(LeftOut("files", 1, why, part.name))
                     break
                 self._state.cursor = asdict(batch.end)
                 update(_share_done(sinks, batch), _counts_so_far(sinks))
@@ -115,6 +119,11 @@ class Writing:
                     self._save()
         for output in current.outputs:
             self._require_samples(output, bool(current.holdout))
+        names = {sink: output.folder or "the dataset" for output, sink in self._sinks.items()}
+        for side in filter(None, sides):  # Its other sinks hold the beginning of the longest.
+            longest = max(side, key=lambda sink: sink.counts.samples)
+            for entry in longest.left_out(names[longest]):
+                self._account.add(entry)
 
     def _encoded(
         self, batches: Iterator[Batch], sides: Sides
@@ -133,22 +142,30 @@ class Writing:
             position: item
             for position, (item, is_held_out) in enumerate(batch.items)
             if isinstance(item, Passage) and wants[is_held_out]
-            # GPT-NeoX leaves out an empty document; llm-foundry writes its separator.
-            if item != _EMPTY or not self.megatron_stem
         }
         return dict(zip(passages, self.encoder(list(passages.values())), strict=True))
 
-    def _take(self, batch: Batch, encoding: Future[dict[int, bytes]], sides: Sides) -> bool:
+    def _take(
+        self, batch: Batch, encoding: Future[dict[int, bytes]], sides: Sides, file: str
+    ) -> bool:
         """Hand the batch to the sinks, and say whether all of them are full."""
         encoded, sinks = encoding.result(), sides[False] + sides[True]
         for position, (item, is_held_out) in enumerate(batch.items):
-            if isinstance(item, BadRecord):
-                if not all(sink.is_full for sink in sinks):
-                    self._skip(item)
-            elif position in encoded:
+            if isinstance(item, Passage):
+                is_taken = False
                 for sink in sides[is_held_out]:
                     if not sink.is_full:
                         sink.add(encoded[position], item.last)
+                        is_taken = True
+                if item.last and not is_taken:
+                    why = FULL if sides[is_held_out] else "their side of --holdout is not written"
+                    self._account.add(LeftOut("documents", 1, why, file))
+            elif isinstance(item, LeftOut):
+                self._account.add(item)
+            elif all(sink.is_full for sink in sinks):
+                self._account.add(LeftOut("documents", 1, FULL, file))
+            else:
+                self._skip(item)
         are_full = all(sink.is_full for sink in sinks)
         if batch.error and not are_full:
             raise batch.error
@@ -157,6 +174,8 @@ class Writing:
     def _skip(self, bad: BadRecord) -> None:
         if not self.recipe.skip_bad:
             raise bad.error("; --skip-bad leaves out such records and counts them")
+        why = "they are bad, and --skip-bad is given"
+        self._account.add(LeftOut("records", 1, why, f"{bad.file}:{bad.line}"))
         self._state.skipped += 1
         if self._state.skipped <= _SKIPPED_EXAMPLES:
             self._state.first_skipped.append(asdict(Evidence(bad.problem, bad.file, bad.line)))
@@ -165,7 +184,7 @@ class Writing:
         state, began = self._state, time.monotonic()
         state.seconds += began - self._saved_at
         state.sinks = [sink.state() for sink in self._sinks.values()]
-        state.finished_parts = self._finished_parts(state)
+        state.finished_parts, state.left_out = self._finished_parts(state), list(self._account)
         self.workspace.save(vars(state))
         self._saved_at = time.monotonic()
         pause = (self._saved_at - began) / _SHARE_OF_TIME_FOR_SAVES
@@ -176,7 +195,8 @@ class Writing:
         """Names the parts before the cursor's. The feed checks that one by its content."""
         finished = sum(len(done.parts) for done in self.passes[: state.current_pass])
         parts = [part for current in self.passes for part in current.parts]
-        return fingerprint([part.stamp for part in parts[: finished + Cursor(**state.cursor).part]])
+        stamps = [part.stamp for part in parts[: finished + Cursor(**state.cursor).part]]
+        return fingerprint(stamps, [(each.holdout, each.divides_files) for each in self.passes])
 
     def _require_samples(self, output: Output, is_divided: bool) -> None:
         counts = self._sinks[output].counts
@@ -192,6 +212,8 @@ class Writing:
         if self._state.skipped:
             first = "{source}:{line}: {text}".format(**self._state.first_skipped[0])
             problem += f" ({counted(self._state.skipped, 'bad record')}; {first})"
+        elif not counts.documents and (most := max(self._account, key=_COUNT, default=None)):
+            problem += f" (left out {most})"
         name = f"the split {output.folder}" if output.folder else "the dataset"
         raise TrainwrightError(
             f"{name} would have no sample: {problem}", cause="input-invalid", fix=fix

@@ -49,6 +49,10 @@ def stem_of(name: str) -> str:
     return os.path.splitext(_COMPRESSED.sub("", name))[0]
 
 
+def is_litter(relative_path: str) -> bool:
+    return any(map(_LITTER.fullmatch, relative_path.split("/")))
+
+
 def is_clutter(relative_path: str) -> bool:
     parts = os.path.normpath(relative_path).split("/")
     return any(_LITTER.fullmatch(part) or _NOT_DATA.fullmatch(part) for part in parts)
@@ -58,7 +62,7 @@ def sifted(names: Iterable[str], folder: str) -> Iterator[str | LeftOut]:
     """The files of a folder that hold data, and the account of the others."""
     for name in names:
         shown = os.path.join(folder, name)
-        if any(map(_LITTER.fullmatch, name.split("/"))):
+        if is_litter(name):
             continue
         if is_clutter(name):
             yield LeftOut("files", 1, "they are hidden, or describe the data", shown)

@@ -135,6 +135,8 @@ def _subset_folder(source: str, subset: str) -> str:
         raise wrong_usage(f"{source} has no subsets", "add the subset's folder to the URL")
     if _is_on_hub(source) or _declares_subsets(source, subset):
         return source
+    if os.path.isfile(source) or glob.has_magic(source):
+        raise wrong_usage(f"{source} has no subsets", "leave out --subset")
     if os.path.isdir(folder := os.path.join(source, subset)):
         return folder
     folders = [path.name for path in Path(source).glob("[!.]*") if path.is_dir()]

@@ -16,6 +16,7 @@ from trainwright.sources.records.model import (
     BadRecord,
     Reading,
     Record,
+    empty_record,
     overridden_values,
     undecodable,
 )
@@ -62,7 +63,7 @@ def read_csv(text: TextIO, file: str, reading: Reading) -> Iterator[Record | Bad
         elif isinstance(record := _record(cells, header, file, line), BadRecord):
             yield record
         elif _is_blank(record, reading):
-            yield LeftOut("rows", 1, "their text is empty", f"{file}:{line}")
+            yield empty_record(file, line)
         else:
             yield from _unread(cells, unread, names, f"{file}:{line}") if unread else ()
             yield record

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from trainwright.findings import TrainwrightError
@@ -59,8 +60,16 @@ class BadRecord(NamedTuple):
 
 
 def unused_column(name: str, count: int, example: str) -> LeftOut:
-    what = f"values of the column {excerpt(name, 60)!r}"
-    return LeftOut(what, count, "the text is in another column", example)
+    return LeftOut(_values_of(name), count, "the text is in another column", example)
+
+
+@lru_cache(1024)
+def _values_of(column: str) -> str:
+    return f"values of the column {excerpt(column, 60)!r}"
+
+
+def empty_record(file: str, line: int) -> LeftOut:
+    return LeftOut("records", 1, "their text is empty", f"{file}:{line}")
 
 
 def overridden_values(count: int, example: str) -> LeftOut:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import IO, TextIO
 
 from trainwright.findings.errors import from_os_error
-from trainwright.sources.files import format_of, is_clutter
+from trainwright.sources.files import format_of, is_clutter, is_litter
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.records import archives, columnar, streams
 from trainwright.sources.records.csv import read_csv
@@ -25,7 +25,6 @@ Item = Record | Passage | BadRecord | LeftOut
 
 _DEEPEST_ARCHIVE = 2
 _OFFICE_FILE = re.compile(rb"\[Content_Types\]\.xml|xl/|word/|mimetypeapplication/")
-_LITTER = re.compile(r"(.*/)?(\.ds_store|\._.*|\.git.*|__macosx/.*|thumbs\.db)", re.I)
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19]")
 _READERS: dict[str, Callable[[TextIO, str, Reading], Iterator[Item]]] = {
     "json": read_json,
@@ -65,7 +64,7 @@ def _scan_member(
     member: archives.Member, archive: str, reading: Reading, depth: int
 ) -> Iterator[Item]:
     file, kind = f"{archive}/{member.name.removeprefix('./')}", format_of(member.name)
-    if _LITTER.fullmatch(member.name):
+    if is_litter(member.name):
         return
     count = int(reading.counts_members)
     if is_clutter(member.name):
