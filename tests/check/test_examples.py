@@ -7,9 +7,10 @@ import yaml
 
 from tests.support import REPOSITORY
 from trainwright.cli.flags import Parser
-from trainwright.cli.launch_flags import add_launch_flags, job_from
+from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Platform
 from trainwright.findings.fixes import OPEN_FILES, Wanted, limit_fixes
+from trainwright.launch.arguments import job_from
 
 EXAMPLES = REPOSITORY / "examples" / "containers"
 WANTED = Wanted.shm() | Wanted(open_files=OPEN_FILES, memlock=True)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.check.hosts import GIB, MIB, gpus, roomy, said, shm, torch, verdicts
 from trainwright.check import PlannedJob
-from trainwright.check.transport import nccl_shm
+from trainwright.check.nccl import nccl_shm
 from trainwright.host.shm import Process, Segment
 
 SMALL = roomy(shm=shm(64 * MIB))

@@ -2,9 +2,9 @@ import pytest
 
 from trainwright.cli import run
 from trainwright.cli.flags import Parser
-from trainwright.cli.launch_flags import job_from
 from trainwright.cli.main import main
 from trainwright.findings import TrainwrightError
+from trainwright.launch.arguments import job_from
 from trainwright.launch.slurm import first_host
 
 SRUN = {

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 from tests.host.trees import write_tree
 from tests.support import container
-from trainwright.host import machine, read_host
+from trainwright.host import read_host
 from trainwright.host.install import TorchBuild
 from trainwright.host.network import interface_towards
 
@@ -66,14 +66,14 @@ def test_a_mount_that_hangs_is_given_up(tmp_path, monkeypatch):
         return statvfs(path)
 
     monkeypatch.setattr(os, "statvfs", statvfs_on_a_dead_mount)
-    monkeypatch.setattr(machine, "_PATIENCE", 0.5)
+    monkeypatch.setattr("trainwright.host._PATIENCE", 0.5)
     host = read_host(folders=[tmp_path])
     released.set()
     assert host.unchecked[f"the output folder {tmp_path}"] == "no answer within 0.5 s"
 
 
 def test_the_room_in_shm_is_known_though_its_contents_take_too_long(monkeypatch):
-    monkeypatch.setattr(machine, "survey", Mock(side_effect=TimeoutError))
+    monkeypatch.setattr("trainwright.host.survey", Mock(side_effect=TimeoutError))
     host = read_host()
     assert host.shm.disk.path == "/dev/shm" and host.shm.contents is None
     assert "what fills /dev/shm" in host.unchecked

@@ -3,7 +3,7 @@ import struct
 import pytest
 
 from tests.host.trees import write_tree
-from trainwright.host.pci import count_nvidia_gpus, p2p_obstacles, rdma_devices
+from trainwright.host.gpus import count_nvidia_gpus, p2p_obstacles, rdma_devices
 
 
 def bridge_config(acs_control):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.host.trees import write_tree
 from trainwright.findings import Platform
-from trainwright.host.platform import detect_platform
+from trainwright.host import detect_platform
 
 
 @pytest.mark.parametrize(

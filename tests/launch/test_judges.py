@@ -6,7 +6,6 @@ import pytest
 
 from trainwright.findings import Finding, Platform, TrainwrightError
 from trainwright.findings.vote import minority
-from trainwright.launch import review
 from trainwright.launch.evidence import (
     Activity,
     Call,
@@ -22,6 +21,7 @@ from trainwright.launch.job import Job, Supervision
 from trainwright.launch.journal import PLATFORM_FILES, Journal, tell_platform
 from trainwright.launch.judge.crashes import blame
 from trainwright.launch.judge.hangs import find_hang
+from trainwright.launch.review import review
 from trainwright.launch.run_dir import Peers, RunDir
 from trainwright.launch.watch import Watch
 

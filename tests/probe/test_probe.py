@@ -9,7 +9,7 @@ import pytest
 from tests.support import assert_clear_error, trainwright
 from trainwright.launch.environment import free_port
 from trainwright.launch.job import Layout
-from trainwright.probe.trial import Rig
+from trainwright.probe.trial import TrialRunner
 
 SABOTAGE = """
 import os, signal, threading, time
@@ -79,10 +79,10 @@ def test_every_node_names_the_slow_one(tmp_path):
 
 def test_one_wrong_value_fails_a_trial(tmp_path):
     layout = Layout.single_node(2)
-    rig = Rig(
+    runner = TrialRunner(
         layout=layout, python=sys.executable, backend="gloo", stage_seconds=8, folder=tmp_path
     )
-    trial = rig.run(0, sabotaged(tmp_path, after="tensor[5] += rank"))
+    trial = runner.run(0, sabotaged(tmp_path, after="tensor[5] += rank"))
     assert trial.outcome == "failed in all_reduce"
     assert "1 of 65536 values arrived wrong" in trial.errors[1].error
 

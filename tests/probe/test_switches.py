@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwright.probe.switches import least_restrictive, settings, switches
+from trainwright.probe.switches import least_restrictive, settings, switches_for
 
-SWITCHES = switches("nccl", "eth0")
+SWITCHES = switches_for("nccl", "eth0")
 
 
 def search(works):

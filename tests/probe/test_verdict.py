@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tests.check.hosts import roomy
 from trainwright.findings import Finding, Report
-from trainwright.probe.switches import switches
+from trainwright.probe.switches import switches_for
 from trainwright.probe.trial import Member, RankResult, Trial, read_trial
 from trainwright.probe.verdict import run_trials
 
@@ -17,7 +17,7 @@ SIGBUS = Trial(members=ONE_NODE, report=Report.of([Finding("shm-exhausted", "ran
 
 def verdict(outcome, host=None):
     """The report on a machine where `outcome(number, settings)` is what a trial gives."""
-    return run_trials(outcome, switches("nccl", "lo"), host or roomy(), tell=lambda news: None)
+    return run_trials(outcome, switches_for("nccl", "lo"), host or roomy(), tell=lambda news: None)
 
 
 def test_a_crash_in_small_shm_gets_the_switch_and_the_lasting_fix():

@@ -4,6 +4,10 @@ It runs in the job's interpreter (Python 3.9 or newer), imports nothing of train
 imports torch. It must not change a result or take the job down: its failures cost only evidence.
 """
 
+import os
+
+# For tests: the launcher and its agents count this many seconds of waiting for each real one.
+CLOCK_SPEED = float(os.environ.get("TRAINWRIGHT_CLOCK_SPEED", 1))
 # The launcher's socket, in Linux's abstract namespace. It also marks the job's processes.
 ADDRESS_VARIABLE = "TRAINWRIGHT_ADDRESS"
 # Which of the launcher's children this process is, or descends from.

@@ -19,7 +19,15 @@ import threading
 import time
 from typing import Any
 
-from . import CHILD_VARIABLE, CONFIRMED_AFTER, MESSAGE_BYTES, PATIENCE_VARIABLE, collectives, frames
+from . import (
+    CHILD_VARIABLE,
+    CLOCK_SPEED,
+    CONFIRMED_AFTER,
+    MESSAGE_BYTES,
+    PATIENCE_VARIABLE,
+    collectives,
+    frames,
+)
 
 _INTERVAL = 1
 _MEMBER = ("joined", "left")
@@ -53,7 +61,7 @@ class Reporter:
         self._reports = _connect(
             address, {"child": int(os.environ[CHILD_VARIABLE]), "within": within}
         )
-        timeout = struct.pack("ll", _INTERVAL, 0)
+        timeout = struct.pack("ll", *divmod(int(_INTERVAL / CLOCK_SPEED * 1e6), 10**6))
         self._reports.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         self._inode = os.fstat(self._reports.fileno()).st_ino
         self._faults = _connect(address, {"faults": True})
@@ -156,7 +164,7 @@ class Reporter:
     def _observe(self, thorough: bool) -> dict[str, Any]:
         now = time.monotonic()
         # Capped, so that the time for which a scheduler suspended the job is not a stall.
-        elapsed, self._beat_at = min(now - self._beat_at, 2 * _INTERVAL), now
+        elapsed, self._beat_at = min((now - self._beat_at) * CLOCK_SPEED, 2 * _INTERVAL), now
         if (uncaught := frames.uncaught_exception()) is not None and uncaught is not self._uncaught:
             self._uncaught, self._error, thorough = uncaught, frames.describe(uncaught), True
 

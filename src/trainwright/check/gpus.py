@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from trainwright.check.job import PlannedJob
-from trainwright.check.transport import direct_links, job_gpus
+from trainwright.check.job import PlannedJob, job_gpus
+from trainwright.check.nccl import direct_links
 from trainwright.findings import Evidence, Finding, Fix, Platform
 from trainwright.findings.text import counted, format_bytes, format_list, format_ranks
 from trainwright.host import Host

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.findings.text import counted, format_bytes
+from trainwright.host import Host
+from trainwright.host.gpus import Gpu, Link
 
 _TYPICAL_WORKERS = 4
 _TYPICAL_BATCH_BYTES = 32 * 2**20
@@ -55,3 +57,12 @@ class PlannedJob:
     @property
     def _likely_batch_bytes(self) -> int:
         return _TYPICAL_BATCH_BYTES if self.batch_bytes is None else self.batch_bytes
+
+
+def job_gpus(host: Host, job: PlannedJob) -> tuple[Gpu, ...]:
+    return () if job.uses_gpus is False else host.gpus[: job.nproc]
+
+
+def job_links(host: Host, job: PlannedJob) -> list[Link]:
+    used = {gpu.index for gpu in job_gpus(host, job)}
+    return [link for link in host.driver.links if set(link.gpus) <= used] if host.driver else []

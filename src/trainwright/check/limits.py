@@ -1,24 +1,30 @@
-"""Open files, locked memory, processes, memory and CPU, against what the job needs."""
+"""Open files, locked memory, processes, memory, CPU and disks, against what the job needs."""
 
 from __future__ import annotations
 
+import errno
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+import operator
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import reduce
 
-from trainwright.check.job import PlannedJob
-from trainwright.check.shortage import Shortage
-from trainwright.check.transport import job_gpus
-from trainwright.findings import Evidence, Finding, Fix
+from trainwright.check.job import PlannedJob, job_gpus
+from trainwright.findings import Evidence, Finding, Fix, Platform
 from trainwright.findings.fixes import (
+    CONTAINERS,
     OPEN_FILES,
     SOFT_MEMLOCK_FIX,
     SOFT_OPEN_FILES_FIX,
     SOFT_PROCESSES_FIX,
     Wanted,
+    limit_fixes,
 )
 from trainwright.findings.text import counted, format_bytes, format_list
 from trainwright.host import Host
+from trainwright.host.disks import NO_SPACE, Disk
 
 # Rough floors. A job that is judged short of them is short by any count.
 _FILES_OF_A_RANK, _FILES_OF_A_WORKER, _FILES_OF_A_GPU = 64, 16, 16
@@ -28,6 +34,40 @@ _BYTES_OF_A_RANK = 250 * 2**20  # What `import torch` takes.
 _COMFORTABLE_FILES = 4096
 _TINY_MEMLOCK = 2**20
 _RDMA_MEMLOCK = 2**30
+
+_LOW_BYTES = 2**30
+_LOW_INODES = 1000
+_ELSEWHERE = {
+    "output": Fix("choose another output folder"),
+    "working": Fix("start the job from another folder, or have it write elsewhere"),
+    "temp": Fix("choose another temp folder:", "export TMPDIR=/path/with/room"),
+    "cache": Fix("choose another cache folder:", "export HF_HOME=/path/with/room"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortage(Finding):
+    """A finding whose first fixes, those that raise the `wanted` limits, are yet to be worded."""
+
+    wanted: Wanted
+
+    def with_fixes(self, fixes: tuple[Fix, ...]) -> Finding:
+        plain = Finding(**{field.name: getattr(self, field.name) for field in fields(Finding)})
+        return replace(plain, fixes=fixes + self.fixes)
+
+
+def word_fixes(findings: Sequence[Finding], platform: Platform) -> Iterator[Finding]:
+    """A container should be recreated once, so each of its shortages gets the same merged line."""
+    shortages = [finding for finding in findings if isinstance(finding, Shortage)]
+    everything = reduce(operator.or_, (shortage.wanted for shortage in shortages), Wanted())
+    for finding in findings:
+        if not isinstance(finding, Shortage):
+            yield finding
+        elif platform not in CONTAINERS:
+            yield finding.with_fixes(limit_fixes(platform, finding.wanted))
+        else:
+            merged = limit_fixes(platform, everything)
+            yield finding.with_fixes(merged if finding is shortages[0] else merged[:1])
 
 
 def open_files(host: Host, job: PlannedJob) -> Iterator[Finding]:
@@ -159,3 +199,68 @@ def cpu_quota(host: Host, job: PlannedJob) -> Iterator[Finding]:
             severity="note",
             fixes=(Fix("size it by the quota:", f"export OMP_NUM_THREADS={math.ceil(quota)}"),),
         )
+
+
+def unusable_outputs(host: Host, job: PlannedJob) -> Iterator[Finding]:
+    """The job said that it will write there, and a real write has just failed."""
+    return (_unusable(disk) for disk in host.disks if disk.role == "output" and disk.write_errno)
+
+
+def disk_space(host: Host, job: PlannedJob) -> Iterator[Finding]:
+    reported = set()
+    for index, disk in enumerate(host.disks):
+        if disk.device in reported:
+            continue
+        if disk.write_errno is None:
+            finding = _low_space(disk, job.output_bytes if index == 0 else 0)
+        else:
+            finding = None if disk.role == "output" else _unusable(disk)
+        if finding:
+            yield finding
+        if disk.write_errno in NO_SPACE or (finding and finding.cause == "disk-full"):
+            reported.add(disk.device)
+
+
+def _unusable(disk: Disk) -> Finding:
+    folder, reason = f"the {disk.role} folder {disk.path}", os.strerror(disk.write_errno or 0)
+    if disk.write_errno in NO_SPACE:
+        lacks_inodes = disk.free_inodes == 0 and disk.free > 0
+        state = "has no inode left" if lacks_inodes else f"is full ({reason})"
+        room = f"{format_bytes(disk.free)} free of {format_bytes(disk.size)}"
+        return Finding(
+            "disk-full", f"{folder} {state}: {room}", fixes=_disk_fixes(disk, lacks_inodes)
+        )
+    return Finding(
+        "file-not-found" if disk.write_errno == errno.ENOTDIR else "permission-denied",
+        f"cannot write in {folder}: {reason}",
+        severity="error" if disk.role == "output" else "warning",
+        confidence="proven" if disk.role == "output" else "possible",
+        fixes=(_ELSEWHERE[disk.role],),
+    )
+
+
+def _low_space(disk: Disk, planned: int) -> Finding | None:
+    folder = f"the {disk.role} folder {disk.path}"
+    lacks_inodes = disk.free_inodes is not None and disk.free_inodes < _LOW_INODES
+    if disk.size and disk.free < (planned or _LOW_BYTES):
+        need = "the job will write" if planned else "downloads and checkpoints often pass"
+        summary = (
+            f"{format_bytes(disk.free)} free, and {need} {format_bytes(planned or _LOW_BYTES)}"
+        )
+        lacks_inodes = False
+    elif lacks_inodes:
+        summary = f"{disk.free_inodes:,} inodes left, and a job can make over {_LOW_INODES:,} files"
+    else:
+        return None
+    return Finding(
+        "disk-full",
+        f"{folder} has {summary}",
+        severity="warning",
+        confidence="likely" if planned else "possible",
+        fixes=_disk_fixes(disk, lacks_inodes),
+    )
+
+
+def _disk_fixes(disk: Disk, lacks_inodes: bool) -> tuple[Fix, ...]:
+    command = f"df {'-i' if lacks_inodes else '-h'} {shlex.quote(disk.existing or disk.path)}"
+    return _ELSEWHERE[disk.role], Fix("or delete files on the disk that this names:", command)

@@ -1,19 +1,19 @@
-"""Is there room in /dev/shm for the job's loaders and for NCCL?"""
+"""Is there room in /dev/shm for the job's loaders and for NCCL, and what did dead jobs leave?"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 
-from trainwright.check.job import PlannedJob
-from trainwright.check.shortage import Shortage
-from trainwright.check.transport import NcclShm, job_gpus, nccl_shm
+from trainwright.check.job import PlannedJob, job_gpus
+from trainwright.check.limits import Shortage
+from trainwright.check.nccl import NcclShm, nccl_shm
 from trainwright.findings import Evidence, Finding, Fix
 from trainwright.findings.fixes import CLEAN_FIX, Wanted
-from trainwright.findings.text import counted, format_bytes, format_list
+from trainwright.findings.text import counted, format_bytes, format_duration, format_list, printable
 from trainwright.host import Host
 from trainwright.host.disks import NO_SPACE
-from trainwright.host.shm import Segment, SharedMemory
+from trainwright.host.shm import Segment, SharedMemory, remove_leftover, survey
 
 _SEMAPHORE_BYTES = 128 * 1024  # A loader makes a few dozen, of one page each.
 _ROOMY_BYTES = 900 * 2**20  # With this much free, a mere guess at the loader is no cause for alarm.
@@ -159,3 +159,27 @@ def _nccl_fixes(nccl: NcclShm, free: float) -> Iterator[Fix]:
         )
     if nccl.may_use_cumem:
         yield Fix("or let NCCL use CUDA's host memory, which in Docker takes --cap-add SYS_NICE")
+
+
+def clean(*, remove: bool) -> None:
+    """List what dead jobs left, or remove it."""
+    contents = survey()
+    leftovers = contents.leftovers
+    if remove:
+        leftovers = list(filter(remove_leftover, leftovers))
+    for segment in leftovers:
+        size, age = format_bytes(segment.size), format_duration(segment.age)
+        print(f"{size:>10}  {age:>7} old  /dev/shm/{printable(segment.name)}  ({segment.maker})")
+    if not leftovers:
+        print("dead jobs of yours left nothing in /dev/shm")
+    elif remove:
+        print(f"removed {_total(leftovers)}")
+    else:
+        print(f"dead jobs left {_total(leftovers)}; to remove them: trainwright clean --yes")
+    if others := [segment for segment in contents.segments if not segment.is_leftover]:
+        print(f"left alone: {_total(others)} in use, another user's or of unknown origin")
+
+
+def _total(segments: list[Segment]) -> str:
+    size = format_bytes(sum(segment.size for segment in segments))
+    return f"{counted(len(segments), 'segment')} ({size})"

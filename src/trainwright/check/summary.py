@@ -11,9 +11,8 @@ from contextlib import suppress
 
 from trainwright import __version__
 from trainwright.check.gpus import dotted, name_gpus
-from trainwright.check.job import PlannedJob
+from trainwright.check.job import PlannedJob, job_links
 from trainwright.check.shm import shm_free
-from trainwright.check.transport import job_links
 from trainwright.findings import Report
 from trainwright.findings.secrets import is_secret_name
 from trainwright.findings.text import (

@@ -13,15 +13,16 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from pathlib import Path
 
 from trainwright.check import PlannedJob, check, summary
-from trainwright.cli.flags import Parser, path_for, positive_int, usage_error, whole_number
-from trainwright.cli.launch_flags import add_launch_flags, job_from
+from trainwright.cli.flags import Parser, positive_int, whole_number
+from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Report, TrainwrightError
 from trainwright.findings.render import show
 from trainwright.host import Host, read_host
 from trainwright.host.gpus import visible_gpu_count
-from trainwright.launch.job import Job
+from trainwright.launch.arguments import job_from
 from trainwright.launch.layout import layout_from
 
 _SIZE = re.compile(r"(\d[\d_]{0,20}(?:\.\d+)?(?:e\+?\d{1,2})?) ?(?:([kmgt])(ib?|b)?|b)?", re.I)
@@ -44,9 +45,7 @@ def add_arguments(parser: Parser) -> None:
     add("--workers", type=whole_number, metavar="N", help="DataLoader workers of each rank")
     add("--batch-bytes", type=_size, metavar="B", help="one rank's batch, such as 32MiB")
     add("--bf16", action="store_true", help="the job trains in bfloat16")
-    add(
-        "--out", type=path_for("--out"), metavar="DIR", help="the folder that the job will write to"
-    )
+    add("--out", type=Path, metavar="DIR", help="the folder that the job will write to")
     add("--probe", action="store_true", help="run real collectives; needs torch")
     add(
         "--probe-timeout", type=positive_int, metavar="S", help="seconds for each step of the probe"
@@ -72,7 +71,9 @@ def main(args: argparse.Namespace) -> int:
     host = read_host(folders=planned.folders, python=job.python, port=planned.port)
     report = Report.of(check(host, planned))
     if args.probe:
-        report = _with_probe(report, job, host, args)
+        from trainwright.probe import probe
+
+        report = probe(report, job, host, args.probe_timeout, args.run_dir, not args.no_remedies)
     _print(report, host, args)
     return int(report.status == "failed")
 
@@ -82,26 +83,6 @@ def _gpu_count() -> int:
         return visible_gpu_count()
     except (TrainwrightError, OSError):
         return 0  # The checks will say why.
-
-
-def _with_probe(report: Report, job: Job, host: Host, args: argparse.Namespace) -> Report:
-    from trainwright.probe import probe
-
-    if job.layout is None:
-        message = "the probe needs fixed ranks: give --nnodes N, --node-rank and --master-addr"
-        raise usage_error(message)
-    probed = probe(
-        job.layout,
-        job.python,
-        host,
-        seconds=args.probe_timeout,
-        folder=args.run_dir,
-        remedies=not args.no_remedies,
-        tell=lambda news: print(f"probe: {news}", file=sys.stderr, flush=True),
-    )
-    # What the probe has tried replaces what was only suspected.
-    kept = [f for f in report.findings if f.cause != "p2p-broken" or not probed.extra]
-    return Report.of(dict.fromkeys([*probed.findings, *kept]), **probed.extra)
 
 
 def _print(report: Report, host: Host, args: argparse.Namespace) -> None:

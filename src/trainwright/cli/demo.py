@@ -11,7 +11,6 @@ import os
 import shlex
 from pathlib import Path
 
-from trainwright.cli.flags import path_for
 from trainwright.cli.main import main as trainwright
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import TRAIN_MODULES, require_extra
@@ -61,7 +60,7 @@ dist.barrier()
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
-        type=path_for("--out"),
+        type=Path,
         default="trainwright-demo",
         metavar="DIR",
         help="default: %(default)s",

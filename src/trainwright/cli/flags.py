@@ -5,18 +5,26 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from trainwright.findings import TrainwrightError
+from trainwright.findings.errors import wrong_usage
 from trainwright.findings.text import closest, format_list
 from trainwright.storage.location import local_path
+
+N = TypeVar("N", int, float)
 
 _TYPOGRAPHIC_DASH = re.compile("[\u2010-\u2015\u2212]")
 
 
 class Parser(argparse.ArgumentParser):
-    """Long flags take `_` for `-` and any unique prefix; a wrong one gets a "did you mean"."""
+    """Long flags take `_` for `-` and any unique prefix, and a `Path` refuses a URL.
+
+    argparse alone would also read a script's own flags, and reject those that are ambiguous.
+    """
 
     def describe_only(self, helps: Mapping[str, str]) -> None:
         """Of the flags so far, the help shows only these, by destination. All still parse."""
@@ -29,6 +37,9 @@ class Parser(argparse.ArgumentParser):
 
         `given` has each flag that was typed, by its destination.
         """
+        for typed_as_path in (action for action in self._actions if action.type is Path):
+            name = next(reversed(typed_as_path.option_strings), f"`{self.prog}`")
+            typed_as_path.type = partial(local_path, name=name)
         given: dict[str, str] = {}
         own: list[str] = []
         rest = list(arguments)
@@ -53,7 +64,7 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(own, argparse.Namespace(given=given, command=rest))
 
     def error(self, message: str) -> NoReturn:
-        raise usage_error(message)
+        raise wrong_usage(message)
 
     @staticmethod
     def _is_flag(word: str) -> bool:
@@ -75,7 +86,7 @@ class Parser(argparse.ArgumentParser):
             if len({known[flag].dest for flag in completions}) > 1:
                 self.error(f"{typed} could be {format_list(completions, 'or')}")
             return completions[0]
-        raise usage_error(f"unknown flag {typed}{_hint(wanted, long_flags)}")
+        raise wrong_usage(f"unknown flag {typed}{_hint(wanted, long_flags)}")
 
 
 def _hint(wanted: str, long_flags: list[str]) -> str:
@@ -89,18 +100,17 @@ def usage_error(message: str) -> TrainwrightError:
     return TrainwrightError(message, cause="wrong-usage")
 
 
-def path_for(name: str) -> Callable[[str], Path]:
-    """The type of the flag `name`, which takes a path and no URL."""
-    return lambda text: local_path(text, name)
+def _number(kind: Callable[[str], N], expected: str, least: int, most: float) -> Callable[[str], N]:
+    def parse(text: str) -> N:
+        with suppress(ValueError):
+            if least <= (number := kind(text)) <= most:
+                return number
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return parse
 
 
-def whole_number(text: str) -> int:
-    if not text.isdecimal() or len(text) > 18:
-        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
-    return int(text)
-
-
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or whole_number(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
+whole_number = _number(int, "a whole number", 0, 1e18)
+positive_int = _number(int, "a whole number above 0", 1, 1e18)
+port = _number(int, "a port up to 65535", 0, 65535)
+seconds = _number(float, "a number of seconds", 0, 1e18)

@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainwright import __version__
-from trainwright.cli.flags import Parser, usage_error
+from trainwright.cli.flags import Parser
 from trainwright.findings import Finding, Fix, Report, TrainwrightError
-from trainwright.findings.errors import from_os_error
+from trainwright.findings.errors import from_os_error, wrong_usage
 from trainwright.findings.render import show
 from trainwright.findings.text import did_you_mean
 
@@ -95,7 +95,7 @@ def _run(words: list[str]) -> int:
 
 def parse(name: str, arguments: list[str]) -> argparse.Namespace:
     if name.startswith("-"):
-        raise usage_error(f"a command must come first, before {name}")
+        raise wrong_usage(f"a command must come first, before {name}")
     if name.endswith(".py") or name == "torchrun":
         job = arguments if name == "torchrun" else [name, *arguments]
         raise TrainwrightError(
@@ -105,7 +105,7 @@ def parse(name: str, arguments: list[str]) -> argparse.Namespace:
             command=shlex.join(["trainwright", "run", *job]),
         )
     if name not in COMMANDS:
-        raise usage_error(f"unknown command {name}{did_you_mean(name, COMMANDS)}")
+        raise wrong_usage(f"unknown command {name}{did_you_mean(name, COMMANDS)}")
     if sys.platform != "linux" and name != "explain":
         raise TrainwrightError(
             f"`trainwright {name}` needs Linux; only `explain` works on this system",

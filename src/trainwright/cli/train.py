@@ -24,11 +24,12 @@ from typing import TYPE_CHECKING, TextIO
 
 from trainwright.check import PlannedJob
 from trainwright.cli.flags import usage_error
-from trainwright.cli.launch_flags import add_launch_flags, job_from, supervision_from
-from trainwright.cli.layout_flags import resolve_nproc
+from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.findings.errors import TRAIN_MODULES, require_extra
 from trainwright.findings.render import show
+from trainwright.launch.arguments import job_from, supervision_from
+from trainwright.launch.layout import resolve_nproc
 
 if TYPE_CHECKING:
     from trainwright.train.plan import Machine, Plan, Request

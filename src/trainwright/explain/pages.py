@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 from trainwright.explain import exits
 from trainwright.explain.progress import NAN_LOSS
 from trainwright.explain.rule import Role
 from trainwright.explain.rules import RULES
-from trainwright.findings import Platform
+from trainwright.findings import Report
 from trainwright.findings.catalogue import CAUSES, GROUPS, fixes_for
+from trainwright.findings.errors import wrong_usage
 from trainwright.findings.fixes import Cause
+from trainwright.findings.text import did_you_mean
 
 _GENERATED = "<!-- Written by `python -m trainwright.explain.pages docs`; edit the catalogue. -->"
 _ALL_RULES = (*RULES, *dict.fromkeys(exits.BY_SIGNAL.values()), NAN_LOSS)
 
 
-def page(cause: Cause, platform: Platform = Platform.UNKNOWN, width: int = 100) -> str:
+def describe(name: str, *, as_json: bool) -> str:
+    """What `explain --cause` prints."""
+    if (cause := CAUSES.get(name.lower().replace("_", "-"))) is None:
+        message = f"there is no cause named {name!r}{did_you_mean(name, CAUSES)}"
+        raise wrong_usage(message, f"choose one of: {', '.join(CAUSES)}")
+    if not as_json:
+        return _page(cause, min(shutil.get_terminal_size().columns, 100))
+    about = {field: getattr(cause, field) for field in ("name", "title", "why", "details")}
+    about["fixes"] = list(map(asdict, fixes_for(cause.name)))
+    return Report(extra={"cause": about}).to_json() + "\n"
+
+
+def _page(cause: Cause, width: int = 100) -> str:
     """Markdown that also reads well as it is."""
-    return "\n\n".join(_blocks(cause, platform, width)) + "\n"
+    return "\n\n".join(_blocks(cause, width)) + "\n"
 
 
-def index() -> str:
+def _index() -> str:
     blocks = [
         "# Causes",
         "Every finding names one of these. `trainwright explain --cause NAME` prints its page. A "
@@ -38,11 +54,11 @@ def index() -> str:
 
 def manual() -> dict[str, str]:
     """The text of each generated page, by its path within docs/."""
-    pages = {"causes.md": index(), **{f"causes/{n}.md": page(c) for n, c in CAUSES.items()}}
+    pages = {"causes.md": _index(), **{f"causes/{n}.md": _page(c) for n, c in CAUSES.items()}}
     return {path: f"{text}\n{_GENERATED}\n" for path, text in pages.items()}
 
 
-def _blocks(cause: Cause, platform: Platform, width: int) -> Iterator[str]:
+def _blocks(cause: Cause, width: int) -> Iterator[str]:
     def wrapped(text: str, bullet: str = "") -> str:
         return textwrap.fill(
             bullet + text,
@@ -76,7 +92,7 @@ def _blocks(cause: Cause, platform: Platform, width: int) -> Iterator[str]:
             yield f"## {heading}"
             yield "\n".join(dict.fromkeys(f"    {r.example.splitlines()[-1]}" for r in rules))
     yield "## What to do"
-    for fix in fixes_for(cause.name, platform):
+    for fix in fixes_for(cause.name):
         yield wrapped(fix.text, "- ")
         if fix.command:
             yield textwrap.indent(fix.command, " " * 6)

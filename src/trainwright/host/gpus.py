@@ -1,4 +1,4 @@
-"""The NVIDIA driver, its GPUs and the links between them."""
+"""The NVIDIA driver, its GPUs and their links, and what the PCI bus shows of them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ctypes
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -15,10 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.findings import TrainwrightError
-from trainwright.host.pci import p2p_obstacles
+from trainwright.host.files import ROOT, read_text
 
 # Without persistence mode, a healthy driver needs about a second to wake each GPU.
 NVML_SECONDS = 15.0
+
+_NVIDIA = "0x10de"
+_DISPLAY = "0x03"
+_FIRST_EXTENDED_CAPABILITY = 0x100
+_ACS = 0x000D
+_SOURCE_VALIDATION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,3 +141,46 @@ def _ask_nvml(seconds: float) -> tuple[str, str | None]:
     last_error = errors.decode(errors="replace").strip().rpartition("\n")[2]
     problem = f"asking NVML failed: {last_error or f'status {child.returncode}'}"
     return answers.decode(errors="replace"), problem if child.returncode else None
+
+
+def p2p_obstacles(bus_id: str, root: Path = ROOT) -> tuple[str, ...]:
+    """What can send a GPU's peer traffic through the CPU while NVML still calls the link fine."""
+    if not bus_id:
+        return ()
+    # NVML writes the domain with eight digits, and the kernel with four.
+    device = Path(os.path.realpath(root / "sys/bus/pci/devices" / bus_id.lower()[-12:]))
+    bridges = [bridge for bridge in device.parents if _has_acs_on(bridge)]
+    obstacles = [f"ACS is on at the PCIe bridge {bridge.name}" for bridge in bridges]
+    if read_text(device / "iommu_group/type").startswith("DMA"):
+        obstacles.append("the IOMMU translates the GPUs' memory accesses")
+    return tuple(obstacles)
+
+
+def count_nvidia_gpus(root: Path = ROOT) -> int:
+    """A container sees the whole bus, even if it was given none of the GPUs."""
+    return sum(
+        read_text(device / "vendor") == _NVIDIA and read_text(device / "class")[:4] == _DISPLAY
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
+
+
+def rdma_devices(root: Path = ROOT) -> tuple[str, ...]:
+    """InfiniBand and RoCE cards that have an active port."""
+    states = root.glob("sys/class/infiniband/*/ports/*/state")
+    return tuple(sorted({s.parents[2].name for s in states if read_text(s).endswith(" ACTIVE")}))
+
+
+def _has_acs_on(bridge: Path) -> bool:
+    """Only root may read this far into a device's configuration; others get False."""
+    try:
+        config = (bridge / "config").read_bytes()
+    except OSError:
+        return False
+    offset, seen = _FIRST_EXTENDED_CAPABILITY, set()
+    while _FIRST_EXTENDED_CAPABILITY <= offset <= len(config) - 8 and offset not in seen:
+        seen.add(offset)
+        kind, following, _, control = struct.unpack_from("<4H", config, offset)
+        if kind == _ACS:
+            return bool(control & _SOURCE_VALIDATION)
+        offset = following >> 4
+    return False

@@ -13,12 +13,9 @@ from typing import TYPE_CHECKING
 from trainwright import agent
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.findings.render import show
-from trainwright.launch.review import is_run_dir, latest_run, review
 
 if TYPE_CHECKING:
     from trainwright.launch.job import Job, Outcome, Supervision
-
-__all__ = ["is_run_dir", "latest_run", "report_failure", "report_finding", "review", "run_job"]
 
 
 def run_job(job: Job, supervision: Supervision) -> Outcome:

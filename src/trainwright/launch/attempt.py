@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from trainwright.agent import ADDRESS_VARIABLE, CHILD_VARIABLE
+from trainwright.agent import ADDRESS_VARIABLE, CHILD_VARIABLE, CLOCK_SPEED
 from trainwright.findings import Finding
 from trainwright.launch.children import Children
 from trainwright.launch.environment import environments, job_environment
@@ -149,7 +149,7 @@ class Attempt:
 
     def _turn(self, timeout: float = _SHM_SAMPLE_EVERY) -> None:
         before = time.monotonic()
-        ready = self._selector.select(timeout)
+        ready = self._selector.select(timeout / CLOCK_SPEED)
         self._now = self._agents.now = time.time()
         for key, _ in ready:
             self._guarded(lambda: key.data(key.fileobj))  # noqa: B023
@@ -167,7 +167,7 @@ class Attempt:
             self._guarded(self._look)
         self._stop_if_blind()
         # Capped, so that a job that was suspended is not taken to have stalled.
-        self._clock += min(time.monotonic() - before, 2 * _LOOK_EVERY)
+        self._clock += min((time.monotonic() - before) * CLOCK_SPEED, 2 * _LOOK_EVERY)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainwright.findings import Finding, Report, TrainwrightError
-from trainwright.host.platform import detect_platform
+from trainwright.host import detect_platform
 from trainwright.launch.attempt import Attempt, signal_pipe
 from trainwright.launch.evidence import Node, numbers_of
 from trainwright.launch.job import Job, Outcome, Supervision

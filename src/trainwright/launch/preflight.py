@@ -10,8 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from trainwright.agent import shared_tensors
-from trainwright.check import PlannedJob, check
-from trainwright.check.rules import certain_failures
+from trainwright.check import PlannedJob, certain_failures, check
 from trainwright.check.shm import RUN_FIX, shm_free, shm_is_full
 from trainwright.findings import Finding
 from trainwright.findings.fixes import OPEN_FILES

@@ -87,7 +87,7 @@ _NCCL_SWITCHES = (
 )
 
 
-def switches(backend: str, interface: str | None) -> tuple[Switch, ...]:
+def switches_for(backend: str, interface: str | None) -> tuple[Switch, ...]:
     """The same list on every node, but for the name of its `interface` to the others."""
     naming = Switch(
         f"{backend.upper()}_SOCKET_IFNAME",

@@ -72,7 +72,7 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rig:
+class TrialRunner:
     """What all the trials of one probe share."""
 
     layout: Layout

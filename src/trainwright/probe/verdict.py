@@ -1,9 +1,10 @@
-"""Run the trials, and say what they show."""
+"""Run the trials, and say what they show of the links and of their speed."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,12 +12,14 @@ from trainwright.explain import own_failure
 from trainwright.findings import Evidence, Finding, Fix, Report
 from trainwright.findings.fixes import Wanted, limit_fixes
 from trainwright.findings.text import excerpt, format_list, format_ranks, format_speed
+from trainwright.findings.vote import grouped
 from trainwright.host import Host
-from trainwright.probe.speed import group_speeds, slow_links, slowest_node
 from trainwright.probe.switches import Switch, least_restrictive, settings
-from trainwright.probe.trial import JOIN_SECONDS, Trial
+from trainwright.probe.trial import JOIN_SECONDS, RankResult, Trial
 
 RunTrial = Callable[[int, Mapping[str, str]], Trial]
+
+_SLOW = 0.6  # Of the speed of the other nodes.
 
 
 @dataclass
@@ -45,7 +48,7 @@ def run_trials(
     trials = _Trials(run, tell)
     first = trials.fresh()
     if first.passed:
-        return Report.of(slow_links(first, host), probe=_measured(first, {}))
+        return Report.of(_slow_links(first, host), probe=_measured(first, {}))
     if not first.met:
         return Report.of([_not_started(first)], probe=_measured(first, {}))
     needed = _search(trials, candidates)
@@ -83,15 +86,15 @@ def _measured(trial: Trial, needed: Mapping[str, str]) -> dict[str, Any]:
         "passed": trial.passed,
         "ranks": len(trial.members),
         "settings": dict(needed),
-        "bus_bytes_per_second": group_speeds(trial).get("all") if trial.passed else None,
-        "slowest_node": slowest_node(trial) if trial.passed else None,
+        "bus_bytes_per_second": _group_speeds(trial).get("all") if trial.passed else None,
+        "slowest_node": _slowest_node(trial) if trial.passed else None,
         "transports": list(trial.transports),
     }
 
 
 def _mended(first: Trial, needed: Sequence[Switch], working: Trial, host: Host) -> Finding:
     exports, cause = _assignments(settings(needed)), needed[-1].cause
-    speed = group_speeds(working).get("all")
+    speed = _group_speeds(working).get("all")
     at_speed = f", at {format_speed(speed)}" if speed else ""
     lasting = dict.fromkeys(switch.lasting_fix for switch in needed if switch.lasting_fix)
     return Finding(
@@ -168,19 +171,85 @@ def _failure(trial: Trial) -> tuple[Evidence, ...]:
     if not trial.results:
         verdict = _launchers_verdict(trial)
         return (Evidence(verdict.summary),) if verdict else ()
-    ways: dict[str, list[int]] = {}
-    for rank, result in enumerate(trial.results):
-        if result is None:
-            way = "no answer"
-        elif result.error:
-            way = f"in {result.stage}, {_last_error(result.error)}"
-        else:
-            way = "finished" if result.stage == "done" else f"still waiting in {result.stage}"
-        ways.setdefault(way, []).append(rank)
+    ways = grouped(range(len(trial.results)), lambda rank: _ending(trial.results[rank]))
     return tuple(Evidence(f"{format_ranks(ranks)}: {way}") for way, ranks in [*ways.items()][:6])
+
+
+def _ending(result: RankResult | None) -> str:
+    if result is None:
+        return "no answer"
+    if result.error:
+        return f"in {result.stage}, {_last_error(result.error)}"
+    return "finished" if result.stage == "done" else f"still waiting in {result.stage}"
 
 
 def _last_error(traceback: str) -> str:
     """The exception's message, which NCCL spreads over several lines."""
     after_frames = traceback.rpartition("\n  ")[2].partition("\n")[2]
     return excerpt(" ".join((after_frames or traceback).split()), 400)
+
+
+def _group_speeds(trial: Trial) -> dict[str, float]:
+    """By group (`all`, `node 0`, `nodes 0 1`), as its slowest member measured it."""
+    speeds: dict[str, float] = {}
+    for result in filter(None, trial.results):
+        for group, speed in result.speeds.items():
+            speeds[group] = min(speed, speeds.get(group, speed))
+    return speeds
+
+
+def _node_speeds(trial: Trial) -> dict[str, dict[int, float]]:
+    """A node gets the better of its two neighbours' speeds, so only a slow node has a low one."""
+    inside: dict[int, float] = {}
+    across: dict[int, float] = {}
+    for group, speed in _group_speeds(trial).items():
+        kind, *nodes = group.split()
+        for node in map(int, nodes):
+            speeds = inside if kind == "node" else across
+            speeds[node] = max(speed, speeds.get(node, 0))
+    measured = {"to its neighbours": across, "among its own ranks": inside}
+    return {where: speeds for where, speeds in measured.items() if len(speeds) > 1}
+
+
+def _slowest_node(trial: Trial) -> str | None:
+    for where, speeds in _node_speeds(trial).items():
+        node = min(speeds, key=speeds.__getitem__)
+        return f"node {node} ({_hostname(trial, node)}), {format_speed(speeds[node])} {where}"
+    return None
+
+
+def _slow_links(trial: Trial, host: Host) -> Iterator[Finding]:
+    for where, speeds in _node_speeds(trial).items():
+        for node, speed in speeds.items():
+            usual = statistics.median(other for n, other in speeds.items() if n != node)
+            if speed < _SLOW * usual:
+                yield Finding(
+                    "slow-link",
+                    f"node {node} ({_hostname(trial, node)}) reaches {format_speed(speed)} "
+                    f"{where}, and the others {format_speed(usual)}",
+                    severity="warning",
+                    confidence="likely",
+                    hosts=(_hostname(trial, node),),
+                    why="every collective runs at the pace of its slowest link",
+                    fixes=(Fix("probe again, and if the same node is slow, leave it out"),),
+                )
+    on_many_nodes = any(member and member.node for member in trial.members)
+    if on_many_nodes and host.rdma_devices and "NET/Socket" in trial.transports:
+        yield Finding(
+            "slow-link",
+            f"NCCL fell back on TCP sockets, at {format_speed(_group_speeds(trial)['all'])}, "
+            f"though this node has RDMA devices ({format_list(host.rdma_devices)})",
+            severity="warning",
+            evidence=(Evidence("NCCL's log shows connections `via NET/Socket`"),),
+            fixes=(
+                Fix(
+                    "see that the job has the verbs library (on AWS EFA, aws-ofi-nccl) and "
+                    "/dev/infiniband, and that no NCCL_IB_* variable hides the devices:",
+                    "ibv_devinfo; ls /dev/infiniband; env | grep NCCL_",
+                ),
+            ),
+        )
+
+
+def _hostname(trial: Trial, node: int) -> str:
+    return next(member.host for member in trial.members if member and member.node == node)
