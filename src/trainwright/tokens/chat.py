@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import excerpt
 from trainwright.sources.left_out import LeftOut
-from trainwright.tokens.arrival import (
+from trainwright.tokens.layouts import BadRecord, Chat, Message
+from trainwright.tokens.missing import (
     Missing,
     has_arrived,
     missing_of_message,
     missing_of_tool,
     thought_and_answer,
 )
-from trainwright.tokens.dialect import CLOSES, OPENS, REASONING_KEYS, Dialect
-from trainwright.tokens.layouts import BadRecord, Chat, Message
+from trainwright.tokens.template import CLOSES, OPENS, REASONING_KEYS, Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -71,12 +71,12 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, leave_out: Collection[str] = ()) -> None:
         self._given, self._leave_out = tokenizer.chat_template or CHATML, leave_out
         texts = self._given if isinstance(self._given, dict) else {"default": self._given}
-        self._dialects = {
-            name: Dialect(tokenizer, texts.get(name, ""), leave_out, name == "tool_use")
+        self._templates = {
+            name: Template(tokenizer, texts.get(name, ""), leave_out, name == "tool_use")
             for name in ("default", "tool_use")
             if name in texts or name == "default"
         }
-        closing = _probed(self._dialects["default"]).partition(_MARK)[2]
+        closing = _probed(self._templates["default"]).partition(_MARK)[2]
         specials = [token for token in tokenizer.get_added_vocab() if token.strip() in closing]
         found = min(filter(str.strip, specials), key=closing.find, default=None)
         self.end_of_turn: str = found or tokenizer.eos_token or ""
@@ -88,7 +88,7 @@ class ChatTemplate:
         """As a tokenizer holds it."""
         if not extended:
             return self._given
-        texts = {name: dialect.extended for name, dialect in self._dialects.items()}
+        texts = {name: template.extended for name, template in self._templates.items()}
         return {**self._given, **texts} if isinstance(self._given, dict) else texts["default"]
 
     def render(self, chat: Chat) -> Rendering:
@@ -97,11 +97,11 @@ class ChatTemplate:
         That is one sequence, unless the template rewrites earlier turns (by dropping their
         reasoning, say). A new sequence starts wherever it does.
         """
-        dialect = self._dialect(chat)
-        stored = dialect.decoded(chat)
-        fitted = dialect.fitted(stored)
-        text = dialect.text_for(fitted)
-        result = Rendering(is_extended=text is not dialect.text)
+        template = self._template(chat)
+        stored = template.decoded(chat)
+        fitted = template.fitted(stored)
+        text = template.text_for(fitted)
+        result = Rendering(is_extended=text is not template.text)
         result.is_corrected = result.is_extended or fitted != stored or bool(fitted.options)
         for name in chat.options:
             if name not in fitted.options:
@@ -109,15 +109,15 @@ class ChatTemplate:
                 result.leave(what, "the chat template does not read them")
         scripts, so_far, done = result.scripts, "", 0
         for index in answer_indices(chat):
-            prompt, response, is_restored = self._exchange(dialect, text, fitted, index)
+            prompt, response, is_restored = self._exchange(template, text, fitted, index)
             answer = stored.messages[index]
-            missing = [*missing_of_message(answer, response, dialect.names, is_trained=True)]
+            missing = [*missing_of_message(answer, response, template.names, is_trained=True)]
             self._require_allowed(missing)
             if _says_nothing(answer, missing):
                 result.is_corrected = True
                 continue
             for message in stored.messages[done:index]:
-                missing += missing_of_message(message, prompt, dialect.names, is_trained=False)
+                missing += missing_of_message(message, prompt, template.names, is_trained=False)
             for tool in () if done else stored.tools or ():
                 missing += missing_of_tool(tool, prompt)
             self._require_allowed(missing)
@@ -136,17 +136,17 @@ class ChatTemplate:
 
     def exchange(self, chat: Chat, index: int) -> tuple[str, str]:
         """The text that asks for message `index`, and that message as the model should write it."""
-        dialect = self._dialect(chat)
-        chat = dialect.fitted(dialect.decoded(chat))
-        text = dialect.text_for(chat)
-        response = self._exchange(dialect, text, chat, index)[1]
-        asked = dialect.render(replace(chat, messages=chat.messages[:index]), text, ask=True)
+        template = self._template(chat)
+        chat = template.fitted(template.decoded(chat))
+        text = template.text_for(chat)
+        response = self._exchange(template, text, chat, index)[1]
+        asked = template.render(replace(chat, messages=chat.messages[:index]), text, ask=True)
         return asked, response.removesuffix(self.end_of_turn)
 
-    def _dialect(self, chat: Chat) -> Dialect:
+    def _template(self, chat: Chat) -> Template:
         """The one that transformers picks from a tokenizer's several."""
-        is_for_tools = chat.tools and "tool_use" in self._dialects
-        return self._dialects["tool_use" if is_for_tools else "default"]
+        is_for_tools = chat.tools and "tool_use" in self._templates
+        return self._templates["tool_use" if is_for_tools else "default"]
 
     def _require_allowed(self, missing: Iterable[Missing]) -> None:
         for what, kind in missing:
@@ -158,13 +158,13 @@ class ChatTemplate:
                 )
 
     def _exchange(
-        self, dialect: Dialect, text: str, chat: Chat, index: int
+        self, template: Template, text: str, chat: Chat, index: int
     ) -> tuple[str, str, bool]:
         """A prompt, its response, and whether that got back reasoning which the template strips."""
         history, answer = chat.messages[:index], chat.messages[index]
 
         def render(*more: Message, ask: bool = False) -> str:
-            return dialect.render(replace(chat, messages=[*history, *more]), text, ask=ask)
+            return template.render(replace(chat, messages=[*history, *more]), text, ask=ask)
 
         def split(answer: Message) -> tuple[str, str]:
             prompt, whole, start = asked, render(answer), len(asked)
@@ -186,11 +186,11 @@ class ChatTemplate:
         if not is_stripped or "reasoning" in self._leave_out:
             return prompt, response, False
         if asked.rstrip().endswith(CLOSES):  # Thinking is off, maybe only by default.
-            if not (switches := _THINKING_SWITCHES & (dialect.names - {*chat.options})):
+            if not (switches := _THINKING_SWITCHES & (template.names - {*chat.options})):
                 return prompt, response, False
             chat = replace(chat, options={**chat.options, **dict.fromkeys(switches, True)})
-            return *self._exchange(dialect, text, chat, index)[:2], True
-        if dialect.reasoning_keys:
+            return *self._exchange(template, text, chat, index)[:2], True
+        if template.reasoning_keys:
             return prompt, response, False
         without = {key: value for key, value in answer.items() if key not in REASONING_KEYS}
         opening = "" if asked.rstrip().endswith(OPENS) else f"{OPENS}\n"
@@ -198,12 +198,12 @@ class ChatTemplate:
         return asked, f"{opening}{thought}\n{CLOSES}\n\n{response}", True
 
 
-def _probed(dialect: Dialect) -> str:
+def _probed(template: Template) -> str:
     """What it makes of one question and its answer."""
     try:
         chat = Chat("", [_QUESTION, _MARKED])
-        asked = dialect.render(replace(chat, messages=[_QUESTION]), dialect.text, ask=True)
-        text = dialect.render(chat, dialect.text)
+        asked = template.render(replace(chat, messages=[_QUESTION]), template.text, ask=True)
+        text = template.render(chat, template.text)
     except BadRecord as error:
         problem = f"fails on one question and its answer: {str(error).partition(': ')[2]}"
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -31,15 +32,19 @@ from trainwright.tokens.layouts import (
 _TEXT_FLAGS = ("train", "training")  # A text's `label` is its class.
 RECORD_FLAGS = (*_TEXT_FLAGS, "label", "weight")
 MESSAGE_FLAGS = ("loss", *RECORD_FLAGS)
-_FLAG_VALUES = {"false": False, "0": False, "0.0": False, "true": True, "1": True, "1.0": True}
 _CHAT_LAYOUTS = ("messages", "ShareGPT", "conversation")
 _THOUGHT_AND_CALL = re.compile(r"(.*</think>\s*)?(.*)", re.S)
 
 
 def flag(key: str, value: Any) -> bool | None:
     """Whether `value` says to train, if it says so at all. A `label` of 0 is a class."""
-    text = str(value).strip().lower()
-    return None if key == "label" and not text.isalpha() else _FLAG_VALUES.get(text)
+    if (text := str(value).strip().lower()) in ("true", "false"):
+        return text == "true"
+    with suppress(ValueError):
+        return (
+            None if key == "label" else {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+        )
+    return None
 
 
 def flag_against(columns: Columns, *, as_text: bool) -> str | None:

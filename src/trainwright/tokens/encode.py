@@ -15,10 +15,10 @@ import xxhash
 
 from trainwright.findings import TrainwrightError
 from trainwright.sources.records.text import passages
-from trainwright.tokens.alphabet import Alphabet
 from trainwright.tokens.chat import ChatTemplate, Rendering, Script
 from trainwright.tokens.example import Tokens
 from trainwright.tokens.layouts import BadRecord, Chat, Document, Pair, Row, Tokenized
+from trainwright.tokens.unknown import UnknownText
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -62,7 +62,7 @@ class Encoder:
         self._bos: list[int] = first if first == [tokenizer.bos_token_id] else []
         self.eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.leave_out = data.leave_out
-        self._alphabet = Alphabet(tokenizer)
+        self._unknown = UnknownText(tokenizer)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -180,7 +180,7 @@ class Encoder:
         else:  # It gives no offsets.
             encodings = [None] * len(scripts)
             tokenized = [self.tokenizer(script, **options)["input_ids"] for script in scripts]
-        unknown = map(self._alphabet.count_unknown, texts, tokenized, encodings)
+        unknown = map(self._unknown.count, texts, tokenized, encodings)
         return list(zip(tokenized, unknown, strict=True))
 
 

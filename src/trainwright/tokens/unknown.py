@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class Alphabet:
+class UnknownText:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         model = tokenizer.backend_tokenizer.model if tokenizer.is_fast else None
@@ -18,7 +18,7 @@ class Alphabet:
         self._tried: set[str] = set()
         self._dropped: set[str] = set()
 
-    def count_unknown(self, text: str, pieces: list[list[int]], encoding: Encoding | None) -> int:
+    def count(self, text: str, pieces: list[list[int]], encoding: Encoding | None) -> int:
         """The characters of `text` that its tokens, `pieces`, do not hold."""
         characters = set(text)
         self._dropped.update(filter(self._is_dropped, characters - self._tried))

@@ -211,6 +211,7 @@ def test_columnar_files_add_no_nulls_to_calls_or_tools(tmp_path, name):
 
 
 MARKS = [{"label": False}, {"train": False}, {"training": "False"}, {"weight": 0}]
+MARKS.append({"weight": "0.00E+00"})  # As a spreadsheet may write it.
 
 
 @pytest.mark.parametrize("mark", MARKS)

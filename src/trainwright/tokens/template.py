@@ -47,7 +47,7 @@ def decoded(arguments: Any) -> Any:
     return arguments
 
 
-class Dialect:
+class Template:
     """A template that `is_for_tools` is only ever given conversations that have them."""
 
     def __init__(

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from trainwright.tokens.conventions import MESSAGE_FLAGS, flag
-from trainwright.tokens.dialect import CLOSES, OPENS, REASONING_KEYS, bare, decoded, reasoning_key
 from trainwright.tokens.layouts import Message, Record, is_empty, well_formed
+from trainwright.tokens.template import CLOSES, OPENS, REASONING_KEYS, bare, decoded, reasoning_key
 
 _CHECKED_APART = ("role", "content", "tool_calls")
 _OF_EVERY_CALL = ("function", "type", "name", "index")
@@ -96,12 +96,13 @@ def _missing_of_call(call: Record, text: str) -> Iterator[Missing]:
 
 
 def _holds(value: Any, text: str) -> bool:
-    """All its keys, texts and numbers. Templates spell true, false and null in many ways."""
+    """All its keys, texts and numbers. Templates spell true, null and NaN in many ways."""
     if isinstance(value, Mapping):
         return _holds([*value, *value.values()], text)
     if isinstance(value, list | tuple):
         return all(_holds(item, text) for item in value)
-    return value is None or isinstance(value, bool) or has_arrived(str(value), text)
+    is_constant = not isinstance(value, str) and str(value).lstrip("-").isalpha()
+    return is_constant or has_arrived(str(value), text)
 
 
 def _details(schema: Any) -> Iterator[Any]:
