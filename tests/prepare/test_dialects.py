@@ -91,14 +91,14 @@ def test_prepare_data_uses_what_was_downloaded_before(tmp_path, bpe_file, capsys
     assert sequences("data/enron/enron_text_document") == ids(TEXTS, [0])
 
 
-def test_llm_foundrys_command_keeps_its_meaning(tmp_path, capsys):
+def test_llm_foundrys_command_keeps_its_meaning(tmp_path, caplog):
     write_jsonl(tmp_path / "a.jsonl", ["a", ""])
     line = "--path a.jsonl --tokenizer bytes --eos_text '</s>'"
     assert typed(f"{line} --out_root tokens --concat_tokens 9") == 0
     assert samples_in("tokens") == [list(b"a</s></s>")]
     assert typed(f"{line} --out_root text") == 0
     assert samples_in("text") == ["a", ""]
-    assert "left out flags: 2, since without --concat-tokens" in said(capsys)
+    assert "left out flags: 2, since without --concat-tokens" in caplog.text
 
 
 def test_pairs_are_published_together_and_share_one_account(capsys):

@@ -17,7 +17,7 @@ def counts(summary):
 
 
 @pytest.mark.parametrize("packing", [None, "zip", "gztar"])
-def test_each_thing_that_is_not_written_is_listed_once(tmp_path, capsys, packing):
+def test_each_thing_that_is_not_written_is_listed_once(tmp_path, capsys, caplog, packing):
     write_jsonl(tmp_path / "in" / "data.jsonl", ["a", "", None, "b"], url="u")
     for split in ("val", "test"):
         write_jsonl(tmp_path / "in" / f"{split}.jsonl", [split])
@@ -37,7 +37,7 @@ def test_each_thing_that_is_not_written_is_listed_once(tmp_path, capsys, packing
     ]
     assert (samples_in("out/train"), samples_in("out/val")) == (["a", "b"], ["val"])
     assert command(*arguments, "--overwrite") == 0
-    shown = said(capsys)
+    shown = caplog.text
     assert all(f"left out {e['what']}: {e['count']}, since {e['why']}" in shown for e in entries)
 
 

@@ -220,10 +220,15 @@ LEGACY = [
     ("cp1252", "Mañana será otro día"),
     ("cp1252", "It\u2019s “fine”, and costs £5"),
     ("cp1252", "Genève"),
+    ("cp1252", "La città è bella. Perché no? Più tardi, però. Così così."),
+    ("cp1252", "José García, François Müller, Björn Åberg, Niccolò Sørensen"),
+    ("cp1252", "½ cup at 180°, © Acme™"),
+    ("iso8859-2", "Dzień dobry, jak się masz? Wczoraj padał śnieg i wiał wiatr, są zaspy."),
+    ("koi8-r", "Привет, как дела?"),
 ]
 
 
-@pytest.mark.parametrize("lines_before", [3, 5000])
+@pytest.mark.parametrize("lines_before", [0, 5000])
 @pytest.mark.parametrize(("encoding", "line"), LEGACY)
 def test_a_legacy_encoding_is_found_and_named(caplog, encoding, line, lines_before):
     text = ENGLISH * lines_before + line + "\n"

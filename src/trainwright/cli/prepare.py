@@ -21,7 +21,7 @@ from typing import Any
 
 from trainwright.cli.flags import positive_int
 from trainwright.cli.main import main as command_line
-from trainwright.findings.notices import say
+from trainwright.findings.notices import note, say
 from trainwright.findings.render import show
 from trainwright.prepare import prepare
 from trainwright.prepare.dialects import recipe_from, write_gpt2_files
@@ -103,9 +103,14 @@ def main(args: argparse.Namespace) -> int:
         write_gpt2_files(recipe, args.data_dir)
     summary = prepare(recipe, keys=args.jsonl_keys or ())
     summary = replace(summary, left_out=(*unused_flags, *summary.left_out))
-    say(summary.report().to_json() if args.json else str(summary))
-    if summary.skipped and not args.json:
-        show(summary.report())
+    if args.json:
+        say(summary.report().to_json())
+    else:
+        say(str(summary))
+        for entry in summary.left_out:
+            note(f"left out {entry}")
+        if summary.skipped:
+            show(summary.report())
     if is_alone:
         # Unloading the libraries takes a while, and a kill in that time would report a failure
         # for a dataset that is whole, which the job's retry then refuses to overwrite.

@@ -45,4 +45,4 @@ class Summary:
         )
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.outputs), *(f"left out {each}" for each in self.left_out)])
+        return "\n".join(map(str, self.outputs))

@@ -14,7 +14,14 @@ from trainwright.findings.notices import note
 MARKED = "trainwright.marked"
 
 _BLOCK = 1 << 16
-_CONTEXT_BYTES = 100
+# chardet's encodings of the modern web, and Latin-2, which it would take for cp1250.
+_CANDIDATES = (
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"),
+    *("big5hkscs", "gb18030", "euc_jis_2004", "euc_kr", "koi8-r", "koi8-u", "iso8859-2"),
+)
+# A few accents fit many encodings about equally well, and then the commonest is meant.
+_HEAD_START = {"cp1252": 0.02}
 _ASCII = bytes(range(128))
 # é, ñ or an apostrophe after a letter: no other encoding spells anything so.
 _UTF8_IN_A_WORD = re.compile(rb"[a-z](\xc3[\xa0-\xbf]|\xe2\x80\x99)[\0-\x7f]")
@@ -49,22 +56,19 @@ def _encoding(sample: bytes, told: str | None, may_guess: bool) -> str:
         return "utf-8"
     import chardet
 
-    found = chardet.detect(
-        sample if is_wide or told else _telling_lines(sample),
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=2 * _BLOCK,
+    # Pages of English would drown a Czech line.
+    telling = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
+    guesses = chardet.detect_all(
+        sample if is_wide or told else telling,
+        ignore_threshold=True,
+        include_encodings=_CANDIDATES,
         compat_names=False,
-    )["encoding"]
+    )
+    best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"] or "", 0))
+    found = best["encoding"]
     if found and found.startswith("utf"):
         return found
     return told or (found if found and may_guess and not _is_meant_as_utf8(sample) else "utf-8")
-
-
-def _telling_lines(sample: bytes) -> bytes:
-    """Pages of English would drown a Czech line, and a lone `Genève` needs some to be Western."""
-    lines = sample.splitlines(keepends=True)
-    telling = b"".join(line for line in lines if not line.isascii())
-    return telling + b"".join(line for line in lines if line.isascii())[:_CONTEXT_BYTES]
 
 
 def _is_meant_as_utf8(data: bytes) -> bool:
