@@ -14,6 +14,10 @@ class _Objects(BaseHTTPRequestHandler):
         self.route, self.query = unquote(parts.path), dict(parse_qsl(parts.query))
         self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.objects = self.server.objects
+        if is_valid and getattr(self.server, "busy", 0):
+            self.server.busy -= 1
+            self.reply(503, Retry_After=7)
+            return False
         return is_valid
 
     def reply(self, status, body=b"", **headers):
@@ -53,6 +57,20 @@ class RefusingS3(_Objects):
         self.reply(status, f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode())
 
     do_HEAD = do_PUT = do_DELETE = do_GET
+
+
+class Plain(_Objects):
+    """A web server, and as much of S3 as reading takes. A `private` one wants a login."""
+
+    def do_GET(self):
+        self.server.logins.append(self.headers["Authorization"])
+        found = self.objects.get(self.route)
+        if getattr(self.server, "private", False) and not self.headers["Authorization"]:
+            self.reply(403)
+        elif isinstance(found, str):
+            self.reply(307, Location=found)
+        else:
+            self.reply(*(200, found) if found else (404,))
 
 
 class GoogleCloud(_Objects):

@@ -18,6 +18,7 @@ from tests.data.support import (
     write_numbers,
 )
 from trainwright.data import Stream, StreamingDataset
+from trainwright.data.storage.cache import CacheLimit
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -156,6 +157,23 @@ def test_a_server_that_answers_no_head_still_allows_eviction(corpus, server, tmp
     server.answers_head = False
     list(islice(node(0, 1, server, tmp_path, cache_limit=tenth_of(corpus)), 2000))
     assert len(list(tmp_path.glob("node-0/*.mds"))) <= 6
+
+
+def test_the_work_for_a_shard_does_not_grow_with_the_cache(tmp_path, monkeypatch):
+    looks, look_at, each = [], CacheLimit._look_at, []
+    monkeypatch.setattr(CacheLimit, "_look_at", lambda *a: looks.append(a) or look_at(*a))
+    for shards in (100, 800):
+        remote = write_numbers(tmp_path / str(shards), shards, per_shard=1)
+        half = sum(path.stat().st_size for path in shard_files(remote)) // 2
+        limit, local = half + Path(remote, "index.json").stat().st_size, f"{remote}-cache"
+        readers = [StreamingDataset(remote=remote, local=local, cache_limit=limit) for _ in "ab"]
+        looks.clear()
+        for number in range(shards):
+            assert readers[number % 2][number]["id"] == number
+            assert number % 37 or usage(local) <= limit
+        assert limit - usage(local) < half / 20
+        each.append(len(looks) / shards)
+    assert each[1] < 2 * each[0]
 
 
 def test_a_limit_that_cannot_work_is_named(corpus, server, tmp_path):

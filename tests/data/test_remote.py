@@ -1,7 +1,6 @@
 import base64
 import json
 import os
-import socket
 from pathlib import Path
 
 import boto3
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from tests.data import clouds
 from tests.data.support import batch_ids, fails, flat, ids, serving, web_server, write_numbers
-from trainwright.data import MDSWriter, StreamingDataset, merge_index
+from trainwright.data import LocalDataset, MDSWriter, StreamingDataset, merge_index
 from trainwright.storage.clouds import GoogleCloud
 from trainwright.storage.remote import Remote
 from trainwright.storage.stores import store_for
@@ -148,7 +147,7 @@ def test_every_s3_request_offers_to_pay_and_a_refusal_is_final(refusal, tmp_path
         monkeypatch.setenv("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "other, bucket")
         file = Remote("s3://bucket/file")
         transfers = lambda: file.read(list), lambda: file.upload(empty)
-        for ask in (file.size, file.below, file.delete, *transfers):
+        for ask in (file.exists, file.below, file.delete, *transfers):
             with fails("permission-denied", "expired"):
                 ask()
         assert server.payers.count("requester") == 5  # After a 400, boto3 also asks for the region.
@@ -167,8 +166,9 @@ def test_a_google_login_needs_no_project_and_a_lost_one_is_named(tmp_path, monke
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     with web_server(tmp_path) as server:
         monkeypatch.setenv("API_ENDPOINT_OVERRIDE", server.url)
-        with pytest.warns(UserWarning, match="GOOGLE_APPLICATION_CREDENTIALS names no usable"):
-            assert isinstance(GoogleCloud(1)._client._credentials, AnonymousCredentials)
+        anonymous = GoogleCloud(1, is_patient=True)
+        assert isinstance(anonymous._client._credentials, AnonymousCredentials)
+        assert str(login) in anonymous.why_anonymous
         secrets = dict.fromkeys(["client_id", "client_secret", "refresh_token"], "dummy")
         login.write_text(json.dumps({"type": "authorized_user", **secrets}))
         # No request is made: it would first take this login to Google's token service.
@@ -187,46 +187,62 @@ def test_the_hugging_face_hub(tmp_path, monkeypatch):
             StreamingDataset(remote="hf://datasets/owner/name@v1")
 
 
-def test_a_password_and_a_signature_are_sent_and_never_shown(server):
-    url = server.url.replace("//", "//user:dummy-password@") + "?signature=dummy-signature"
+def test_a_password_and_a_query_are_sent_and_never_shown_or_stored(server, tmp_path):
+    url = server.url.replace("//", "//user:dummy@") + "?k=dummy%2Bkey&path=a/b"
     server.faults[SHARD] = [403]
+    dataset = StreamingDataset(remote=url)
     with fails("permission-denied", SHARD) as caught:
-        StreamingDataset(remote=url)[20]
-    assert "dummy" not in str(caught.value) and server.downloads[SHARD] == 1
-    basic = base64.b64encode(b"user:dummy-password").decode()
-    assert server.requests[-1] == (f"/{SHARD}?signature=dummy-signature", f"Basic {basic}")
+        dataset[20]
+    assert server.downloads[SHARD] == 1
+    basic = base64.b64encode(b"user:dummy").decode()
+    assert server.requests[-1] == (f"/{SHARD}?k=dummy%2Bkey&path=a/b", f"Basic {basic}")
+    said = [caught.value, dataset.streams, dataset.state_dict(0), Remote(url)]
+    merge_index([url], tmp_path / "merged")
+    for refused in (
+        lambda: StreamingDataset(local=url),
+        lambda: LocalDataset(url),
+        lambda: merge_index(url),
+        lambda: write(url, [1], exist_ok=True),
+        lambda: write((url, tmp_path), [1]),
+        lambda: StreamingDataset(remote=url.replace("http", "nonesuch")),
+    ):
+        with fails("config-invalid") as caught:
+            refused()
+        said.append(caught.value)
+    left = [*Path(os.environ["TMPDIR"]).rglob("*"), *(tmp_path / "merged").iterdir()]
+    said += [(path, path.is_file() and path.read_bytes()) for path in left]
+    assert "dummy" not in repr(said)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        (503, "remote-unreachable"),
-        (429, "remote-unreachable"),
-        (lambda data: data[:100], "remote-unreachable"),
-        (lambda data: bytes(len(data)), "data-corrupt"),
-    ],
-)
-def test_a_download_is_tried_again_and_then_given_up(fault, cause, server, tmp_path):
+def test_a_name_below_a_web_address_stays_a_name(tmp_path):
+    write_numbers(tmp_path / "c# 100%?")
+    with web_server(tmp_path) as server:
+        assert ids(StreamingDataset(remote=f"{server.url}?a=b", split="c# 100%?")) == EVERY
+
+
+def test_a_damaged_download_is_tried_again_and_then_given_up(server, tmp_path):
     dataset = StreamingDataset(remote=server.url, local=tmp_path / "cache", download_retry=2)
-    server.faults[SHARD] = [fault] * 5
-    with fails(cause, f"{server.url}/{SHARD}"):
+    server.faults[SHARD] = [lambda data: bytes(len(data))] * 5
+    with fails("data-corrupt", f"{server.url}/{SHARD}"):
         dataset[20]
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["index.json"]
     assert dataset[20]["id"] == 20 and server.downloads[SHARD] == 6
 
 
-def test_a_silent_server_times_out():
-    with socket.create_server(("127.0.0.1", 0)) as silent, fails("remote-unreachable", "timed out"):
-        StreamingDataset(
-            remote=f"http://127.0.0.1:{silent.getsockname()[1]}", download_timeout=0.05
-        )
+def test_a_damaged_index_is_tried_again(server, tmp_path):
+    server.faults["index.json"] = [lambda data: bytes(len(data)), None] * 2
+    assert ids(StreamingDataset(remote=server.url)) == EVERY
+    merge_index([server.url], tmp_path / "merged")
+    assert server.downloads["index.json"] == 4
 
 
-def test_a_full_cache_works_while_the_remote_is_down(server, tmp_path):
-    list(StreamingDataset(remote=server.url, local=tmp_path / "cache"))
-    server.faults["index.json"] = [503] * 3
-    with pytest.warns(UserWarning, match="using the index in"):
-        assert ids(StreamingDataset(remote=server.url, local=tmp_path / "cache")) == EVERY
+def test_a_full_cache_works_while_the_remote_is_down(hundred, tmp_path, caplog):
+    with web_server(hundred) as server:
+        list(StreamingDataset(remote=server.url, local=tmp_path / "cache"))
+        with fails("file-not-found", "leave out the remote"):
+            StreamingDataset(remote=f"{server.url}/mistyped", local=tmp_path / "cache")
+    assert ids(StreamingDataset(remote=server.url, local=tmp_path / "cache")) == EVERY
+    assert "using the index in" in caplog.text
 
 
 def test_an_unknown_scheme_is_named():

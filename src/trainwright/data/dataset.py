@@ -28,7 +28,7 @@ from trainwright.data.sampling.walk import Walk
 from trainwright.data.storage.samples import Samples
 from trainwright.data.stream import Stream, count_draws, open_stream
 from trainwright.data.torch_optional import IterableDataset, current_worker
-from trainwright.storage.errors import invalid, require_choice
+from trainwright.storage.errors import invalid, require_choice, shown
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import Location
 
@@ -117,7 +117,8 @@ class StreamingDataset(Indexed, IterableDataset):
         self.samples_per_stream = [sum(sizes) for sizes in self.stored.sizes]
         for stream, count in zip(self.streams, self.samples_per_stream, strict=True):
             if not count:
-                raise invalid(f"{stream.local or stream.remote} has no samples", "write some first")
+                place = shown(stream.remote or stream.local)
+                raise invalid(f"{place} has no samples", "write some first")
         self._draws = count_draws(self.streams, self.samples_per_stream, epoch_size)
         self.epoch_size = sum(self._draws)
         if not self.epoch_size:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from trainwright.data.formats.index import INDEX, Entry, parse_entries, parse_index, write_index
 from trainwright.storage.errors import invalid
@@ -42,7 +43,7 @@ def _merge(
     else:
         indexes = list(dict.fromkeys(map(_nearest_copy, index_file_urls)))
     if not indexes:
-        raise invalid(f"there is no {INDEX} below {roots[0]} to merge", "write the parts first")
+        raise invalid(f"there is no {INDEX} below {Remote(roots[0])}", "write the parts first")
     parts: dict[str, str] = {}
     for index in indexes:
         if (other := parts.setdefault(folder := _path_below(roots, index), index)) != index:
@@ -85,12 +86,20 @@ def _nearest_copy(index: Place) -> str:
     if isinstance(index, tuple):
         index = index[0] if os.path.exists(index[0]) else index[1]
     place = Remote(normalize(index))
-    return (place if ".json" in os.path.basename(place.url) else place / INDEX).url
+    return (place if ".json" in os.path.basename(_bare(place.url)) else place / INDEX).url
+
+
+def _bare(place: str) -> str:
+    """Without a web address's login and query, which are no part of any folder's name."""
+    if not place.startswith(("http://", "https://")):
+        return place
+    parts = urlsplit(place)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{unquote(parts.path)}"
 
 
 def _path_below(roots: Sequence[str], index: str) -> str:
     """Where the index's folder lies in the dataset; one from elsewhere is to be copied there."""
-    folder = os.path.dirname(index) + "/"
+    folder = os.path.dirname(_bare(index)) + "/"
     for root in roots:
         if folder.startswith(f"{root}/"):
             return folder.removeprefix(f"{root}/")
@@ -98,9 +107,11 @@ def _path_below(roots: Sequence[str], index: str) -> str:
 
 
 def _entries(index: Remote, prefix: str) -> Iterator[Entry]:
-    data = index.read(b"".join)
-    parse_index(data, index)
-    for entry in parse_entries(data, index):
+    def parse(pieces: Iterator[bytes]) -> list[Entry]:
+        parse_index(data := b"".join(pieces), index)
+        return parse_entries(data, index)
+
+    for entry in index.read(parse):
         for file in filter(None, (entry["raw_data"], entry.get("zip_data"))):
             file["basename"] = prefix + file["basename"]
         yield entry

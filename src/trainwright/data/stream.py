@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainwright.data.arguments import parse_count, whole_number
-from trainwright.data.formats.index import INDEX, ShardInfo, index_bytes, parse_index
+from trainwright.data.formats.index import INDEX, ShardInfo, index_bytes, parse_index, read_index
 from trainwright.data.formats.mds import require_decoders
 from trainwright.data.formats.megatron import megatron_prefix
 from trainwright.data.sampling.order import apportion
 from trainwright.data.storage.samples import TokenFile
 from trainwright.data.storage.shard import Home, Shard
-from trainwright.storage.errors import MissingDataError, invalid, require_choice
+from trainwright.findings.notices import note
+from trainwright.storage.errors import MissingDataError, invalid, missing, require_choice
 from trainwright.storage.files import scratch_folder, write_atomically
 from trainwright.storage.hashing import HASHES, fingerprint
 from trainwright.storage.location import Location, is_url, normalize
@@ -33,7 +33,7 @@ class Stream:
     The other settings fall back on the dataset's.
     """
 
-    remote: Location | None = None
+    remote: Location | None = field(default=None, repr=False)  # It may hold a secret.
     local: Location | None = None
     split: str | None = None
     proportion: float | None = None
@@ -63,14 +63,14 @@ def open_stream(
     stream = replace(stream, **{name: getattr(defaults, name) for name in inherited})
     local, remote = _places(stream)
     if remote:
-        data, source = _remote_index(remote, local), str(remote / INDEX)
+        (data, shards), source = _remote_index(remote, local), str(remote / INDEX)
     elif local is None:
         raise invalid("a dataset has neither `local` nor `remote`", "say where its shards are")
     elif not (local / INDEX).exists() and (prefix := megatron_prefix(local)):
         return [TokenFile(prefix)]
     else:
         data, source = index_bytes(local), str(local / INDEX)
-    shards = parse_index(data, source)
+        shards = parse_index(data, source)
     _require_readable(shards, source, stream.validate_hash, allow_unsafe_types)
     cache = _cache(local, remote, data, is_packed=any(shard.packed for shard in shards))
     home = Home(local or cache, cache, remote, bool(stream.keep_zip), stream.validate_hash)
@@ -80,7 +80,8 @@ def open_stream(
 def _places(stream: Stream) -> tuple[Path | None, Remote | None]:
     local, url = (normalize(place) if place else None for place in (stream.local, stream.remote))
     if local and is_url(local):
-        raise invalid(f"local must be a folder, not {Remote(local)}", "pass the URL as `remote`")
+        fix = "give the URL to StreamingDataset as `remote`"
+        raise invalid(f"local must be a folder, not {Remote(local)}", fix)
     folder = Path(local, stream.split or "") if local else None
     if not url or (local and os.path.realpath(url) == os.path.realpath(local)):
         return folder, None
@@ -91,23 +92,26 @@ def _places(stream: Stream) -> tuple[Path | None, Remote | None]:
     return folder, remote / stream.split if stream.split else remote
 
 
-def _remote_index(remote: Remote, local: Path | None) -> bytes:
-    cached = index_bytes(local) if local and (local / INDEX).exists() else None
+def _remote_index(remote: Remote, local: Path | None) -> tuple[bytes, list[ShardInfo]]:
+    def parse(pieces: Iterable[bytes]) -> tuple[bytes, list[ShardInfo]]:
+        return (data := b"".join(pieces)), parse_index(data, remote / INDEX)
+
+    if local is None or not (local / INDEX).exists():
+        return (remote / INDEX).read(parse)
     try:
-        data = (remote / INDEX).read(b"".join)
-    except (UnreachableError, MissingDataError) as error:
-        if cached is None:
-            raise
-        warnings.warn(f"{error.finding.summary}; using the index in {local}", stacklevel=1)
-        return cached
-    if cached in (None, data):
-        return data
-    if parse_index(cached, f"{local}/{INDEX}") != parse_index(data, remote / INDEX):
+        data, shards = (remote / INDEX).read(parse)
+    except MissingDataError:
+        fix = f"check the path and the split, or leave out the remote to read {local} alone"
+        raise missing(remote / INDEX, fix) from None
+    except UnreachableError as error:
+        note(f"{error.finding.summary}; using the index in {local}")
+        return index_bytes(local), read_index(local)
+    if data != index_bytes(local) and shards != read_index(local):
         raise invalid(
             f"{local} holds another dataset than {remote}, or an older one",
             "give each remote a `local` of its own, or delete this one if it is only a cache",
         )
-    return data
+    return data, shards
 
 
 def _cache(local: Path | None, remote: Remote | None, index: bytes, is_packed: bool) -> Path:

@@ -102,7 +102,7 @@ class MDSWriter:
         if names and not was_cut_short and not exist_ok:
             raise _exists(f"{self._folder} is not empty")
         remote_index = self._remote / INDEX if self._remote else None
-        replaces_remote = remote_index and remote_index.size() is not None
+        replaces_remote = remote_index and remote_index.exists()
         if replaces_remote and not exist_ok:
             raise _exists(f"{self._remote} already holds a dataset")
         try:

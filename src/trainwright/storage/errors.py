@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from trainwright.findings import TrainwrightError
-from trainwright.findings.text import did_you_mean, format_list
+from trainwright.findings.text import MASK, did_you_mean, format_list, mask_secrets
 
 RESTORE = "copy or write it again"
 
@@ -24,6 +25,12 @@ class MissingDataError(TrainwrightError, FileNotFoundError):
 
 class OutputExistsError(TrainwrightError, FileExistsError):
     """A destination that already holds something."""
+
+
+def shown(text: object) -> str:
+    """A URL, or a client's message that quotes one. Any login or query may be a secret."""
+    text = re.sub(r"(https?://)[^/?\s]*@", rf"\1{MASK}@", str(text))
+    return mask_secrets(re.sub(r"\?[^\s'\"]+", f"?{MASK}", text))
 
 
 def invalid(message: str, fix: str) -> InvalidValueError:

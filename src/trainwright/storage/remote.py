@@ -11,25 +11,34 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 from trainwright.findings import TrainwrightError
-from trainwright.findings.text import mask_secrets
-from trainwright.storage.errors import CorruptDataError, MissingDataError, invalid, missing
+from trainwright.storage import throttling
+from trainwright.storage.errors import CorruptDataError, MissingDataError, invalid, missing, shown
 from trainwright.storage.files import write_atomically
 from trainwright.storage.location import Location, is_url, normalize
-from trainwright.storage.stores import Store, store_for
+from trainwright.storage.stores import Store, forget_credentials, store_for
 
 T = TypeVar("T")
 
-FIRST_PAUSE = 0.5
-_LONGEST_PAUSE = 30
 _S3_CODE = re.compile(r"An error occurred \((\w+)\)")
 _ABOUT_KEYS = re.compile(r"Credential|Authentication|Profile|Token|Refresh|\b400\b")
+_NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _jitter = random.SystemRandom()  # The job's own seeded generator must not move.
+_hosts_heard: set[str] = set()
 
 
 class UnreachableError(TrainwrightError, ConnectionError):
     """A failure that may pass."""
+
+
+class _ConnectionFailedError(UnreachableError):
+    """No whole answer came."""
+
+
+class _NoCredentialsError(TrainwrightError):
+    """Looking for them again may find them: a metadata service fails now and then."""
 
 
 def local_and_remote(out: Location | tuple[Location, Location]) -> tuple[Path | None, str | None]:
@@ -42,24 +51,33 @@ def local_and_remote(out: Location | tuple[Location, Location]) -> tuple[Path | 
             return Path(local), None
         case [local, url] if not is_url(local):
             return Path(local), url
-    raise invalid(f"out cannot be {out!r}", "give a folder, a URL, or (folder, URL)")
+    raise invalid(f"out cannot be {shown(repr(out))}", "give a folder, a URL, or (folder, URL)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Remote:
-    """A file or a folder. `remote / name` is what lies below it."""
+    """A file or a folder. `remote / name` is what lies below it.
+
+    A busy server is waited for, for minutes, and so is a host that has answered before. Damage,
+    and a host that never has, get `retries` more attempts. With 0, nothing is tried again.
+    """
 
     url: str
     retries: int = 2
     timeout: float = 60.0
 
     def __truediv__(self, name: str) -> Remote:
-        is_web = self.url.startswith(("http://", "https://"))
-        path, mark, query = self.url.partition("?") if is_web else (self.url, "", "")
-        return replace(self, url=f"{path.rstrip('/')}/{name}{mark}{query}")
+        if not self.url.startswith(("http://", "https://")):
+            return replace(self, url=f"{self.url.rstrip('/')}/{name}")
+        path, mark, query = self.url.partition("?")
+        return replace(self, url=f"{path.rstrip('/')}/{quote(name, '/:@+=,')}{mark}{query}")
 
-    def __str__(self) -> str:
-        return mask_secrets(self.url)
+    def __repr__(self) -> str:
+        return shown(self.url) if is_url(self.url) else self.url
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        _hosts_heard.add(self._host)  # A spawned worker is as patient as a forked one.
 
     def read(self, consume: Callable[[Iterator[bytes]], T]) -> T:
         """Give the file's pieces to `consume`, and again if they break off or it finds damage."""
@@ -74,24 +92,18 @@ class Remote:
     def delete(self) -> None:
         self._ask(lambda store: store.delete(self.url))
 
-    def size(self) -> int | None:
-        """None if there is no such file."""
+    def exists(self, size: int | None = None) -> bool:
+        """Whether the file is there now, and has that size as far as the store will say."""
         try:
-            return self._ask(lambda store: store.stat(self.url))[0]
+            found, _ = self._ask(lambda store: store.stat(self.url))
         except MissingDataError:
-            return None
+            return False
+        return size is None or found in (size, None)
 
     def stamp(self) -> str | None:
         """Changes whenever the file's content does. None if the store has no way to tell."""
         size, version = self._ask(lambda store: store.stat(self.url))
         return None if version is None else f"{size} {version}"
-
-    def holds(self, size: int) -> bool:
-        """Whether the file is there now. A server that cannot be asked that is taken on trust."""
-        try:
-            return replace(self, retries=0).size() == size
-        except UnreachableError as error:
-            return _http_status(error) in (405, 501)
 
     def below(self) -> list[str]:
         """The files at any depth, without the empty `NAME/` that a console makes for a folder."""
@@ -100,47 +112,72 @@ class Remote:
 
     def _pieces(self) -> Iterator[bytes]:
         with self._store() as store:
-            yield from store.read(self.url)
+            for piece in store.read(self.url):
+                _hosts_heard.add(self._host)
+                yield piece
 
     def _ask(self, question: Callable[[Store], T]) -> T:
         def attempt() -> T:
             with self._store() as store:
-                return question(store)
+                answer = question(store)
+            _hosts_heard.add(self._host)
+            return answer
 
         return self._retry(attempt)
 
+    @property
+    def _host(self) -> str:
+        return "/".join(self.url.partition("?")[0].split("/")[:3]) if is_url(self.url) else ""
+
     def _retry(self, attempt: Callable[[], T]) -> T:
-        for failures in range(self.retries):
+        """For what no client tries again: a download that breaks off, or is damaged."""
+        failures = 0
+        while True:
             try:
                 return attempt()
-            except (UnreachableError, CorruptDataError):
-                time.sleep(min(FIRST_PAUSE * 2**failures, _LONGEST_PAUSE) * _jitter.uniform(1, 2))
-        return attempt()
+            except (_ConnectionFailedError, _NoCredentialsError, CorruptDataError) as error:
+                is_outage = isinstance(error, UnreachableError) and self._host in _hosts_heard
+                patience = throttling.PAUSES if is_outage and self._host and self.retries else 0
+                if failures >= max(self.retries, patience):
+                    raise
+            pause = min(throttling.FIRST_PAUSE * 2**failures, throttling.LONGEST_PAUSE)
+            time.sleep(pause * _jitter.uniform(0.75, 1.25))
+            failures += 1
 
     @contextmanager
     def _store(self) -> Iterator[Store]:
+        store = None
         try:
-            yield store_for(self.url, self.timeout)
+            yield (store := store_for(self.url, self.timeout, self.retries > 0))
         except TrainwrightError:
             raise
         except Exception as error:  # Each client has error classes of its own.
-            raise self._explain(error) from None
+            raise self._explain(error, getattr(store, "why_anonymous", None)) from None
 
-    def _explain(self, error: BaseException) -> TrainwrightError:
-        status, reason = _http_status(error), mask_secrets(" ".join(str(error).split())[:300])
-        if status in (401, 403) or isinstance(error, PermissionError) or _is_about_keys(error):
-            return TrainwrightError(
-                f"access to {self} was refused: {reason}",
+    def _explain(self, error: BaseException, why_anonymous: str | None) -> TrainwrightError:
+        status, reason = throttling.http_status(error), shown(" ".join(str(error).split()))[:300]
+        is_about_keys = _is_about_keys(error)
+        if status in (401, 403) or isinstance(error, PermissionError) or is_about_keys:
+            forget_credentials()
+            found_none = why_anonymous or (is_about_keys and not status)
+            return (_NoCredentialsError if found_none else TrainwrightError)(
+                f"access to {self} was refused: {why_anonymous or reason}",
                 cause="hub-access" if self.url.startswith("hf://") else "permission-denied",
                 fix="check the path, and that this process has credentials that may use it and"
                 " have not expired",
             )
-        if status == 404 or isinstance(error, FileNotFoundError | NotADirectoryError):
+        if status == 404 or isinstance(error, _NO_SUCH_FILE):
             return missing(self, "check the path and the split, and that the upload has finished")
-        return UnreachableError(
-            f"{self} could not be reached in {self.retries + 1} attempts: {reason}",
+        if status in throttling.BUSY:
+            return UnreachableError(
+                f"the server of {self} stays busy or broken: {reason}",
+                cause="remote-unreachable",
+                fix="run again later, or from fewer machines, or use a copy in a local folder",
+            )
+        return (UnreachableError if status else _ConnectionFailedError)(
+            f"{self} could not be reached: {reason}",
             cause="remote-unreachable",
-            fix="check the address and the network, or raise download_retry and download_timeout",
+            fix="check the address, the network and any proxy, from where the job runs",
         )
 
 
@@ -148,12 +185,3 @@ def _is_about_keys(error: BaseException) -> bool:
     """S3 answers an expired token with 400, and only its code tells; to HEAD it sends no code."""
     kinds = f"{type(error).__name__} {' '.join(_S3_CODE.findall(str(error)))}"
     return _ABOUT_KEYS.search(kinds) is not None
-
-
-def _http_status(error: BaseException) -> object:
-    """Wherever urllib or the AWS, Google, Azure or Hugging Face client keeps it."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    status = getattr(response, "status_code", None) or getattr(error, "code", None)
-    return status or (error.__context__ and _http_status(error.__context__))

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote
 
 from trainwright.findings.errors import require_extra
 from trainwright.storage.clouds import S3, Azure, google_cloud
-from trainwright.storage.errors import invalid
+from trainwright.storage.errors import invalid, shown
 from trainwright.storage.files import pieces_of, write_atomically
 from trainwright.storage.location import is_url
+from trainwright.storage.throttling import http_retry
 
 _SETTINGS = ("AWS_", "S3_", "GCS_", "GOOGLE_", "STORAGE_EMULATOR", "AZURE_")
 
@@ -29,18 +30,24 @@ class Store(Protocol):
         """The files at any depth under `url`, as paths from there."""
 
 
-def store_for(url: str, timeout: float) -> Store:
+def store_for(url: str, timeout: float, is_patient: bool = True) -> Store:
+    """A patient store's client waits for a server that is busy."""
     settings = frozenset(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
-    return _connect(url.partition("://")[0] if is_url(url) else "", timeout, os.getpid(), settings)
+    scheme = url.partition("://")[0] if is_url(url) else ""
+    return _connect(scheme, timeout, is_patient, os.getpid(), settings)
+
+
+def forget_credentials() -> None:
+    _connect.cache_clear()
 
 
 @lru_cache(maxsize=8)
-def _connect(scheme: str, timeout: float, *_valid_for: object) -> Store:
-    return _STORES.get(scheme, Fsspec)(timeout)
+def _connect(scheme: str, timeout: float, is_patient: bool, *_valid_for: object) -> Store:
+    return _STORES.get(scheme, Fsspec)(timeout, is_patient)
 
 
 class Folder:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, is_patient: bool) -> None:
         """A file system has no timeout to set."""
 
     def read(self, url: str) -> Iterator[bytes]:
@@ -63,60 +70,60 @@ class Folder:
 
 
 class Http:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    """A login follows a redirect within its host, and no other."""
+
+    def __init__(self, timeout: float, is_patient: bool) -> None:
+        require_extra("data", "a web address", "requests")
+        import ssl
+
+        from requests import Session
+        from requests.adapters import HTTPAdapter
+
+        self._timeout, self._session = timeout, Session()
+        self._session.headers["Accept-Encoding"] = "identity"
+        trusted = ssl.get_default_verify_paths()  # The system's, with a site's own authority.
+        self._session.verify = trusted.cafile or trusted.capath or True
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(max_retries=http_retry(is_patient)))
 
     def read(self, url: str, token: str | None = None) -> Iterator[bytes]:
         with self._get(url, token) as response:
-            yield from pieces_of(response)
-            if response.length:
-                raise ConnectionError(f"the connection closed {response.length} bytes early")
+            response.raise_for_status()
+            yield from pieces_of(response.raw)
 
     def stat(self, url: str, token: str | None = None) -> tuple[int | None, object]:
         """Ask for one byte, since many servers and all links signed for GET refuse HEAD."""
-        from urllib.error import HTTPError
-
-        try:
-            response = self._get(url, token, Range="bytes=0-0")
-        except HTTPError as error:
-            if error.code != 416:
-                raise
-            return 0, "empty"
-        with response:
+        with self._get(url, token, Range="bytes=0-0") as response:
+            if response.status_code == 416:
+                return 0, "empty"
+            response.raise_for_status()
             header = response.headers.get
             size = header("Content-Range", header("Content-Length", "")).rpartition("/")[2]
             return int(size) if size.isdigit() else None, header("ETag", header("Last-Modified"))
 
     def write(self, url: str, source: Path) -> None:
-        raise invalid(f"{url} is read-only", "write to a folder, s3://, gs:// or azure://")
+        raise invalid(f"{shown(url)} is read-only", "write to a folder, s3://, gs:// or azure://")
 
     def delete(self, url: str) -> None:
         self.write(url, Path())
 
     def below(self, url: str) -> list[str]:
-        raise invalid(f"{url} cannot be listed", "name each index instead")
+        raise invalid(f"{shown(url)} cannot be listed", "name each index instead")
 
     def _get(self, url: str, token: str | None, **headers: str) -> Any:
-        from base64 import b64encode
-        from urllib.request import Request, urlopen
+        def sign(request: Any) -> Any:
+            request.headers["Authorization"] = f"Bearer {token}"
+            return request
 
-        parts = urlsplit(url)
-        user, _, host = parts.netloc.rpartition("@")
-        address = parts._replace(netloc=host, path=quote(parts.path, safe="/%:@+=,")).geturl()
-        request = Request(address, headers=headers)
-        if token or user:
-            basic = b64encode(unquote(user).encode()).decode()
-            # A redirect leads to another host, which must not see the secret.
-            request.add_unredirected_header(
-                "Authorization", f"Bearer {token}" if token else f"Basic {basic}"
-            )
-        return urlopen(request, timeout=self._timeout)
+        return self._session.get(
+            url, headers=headers, auth=sign if token else None, timeout=self._timeout, stream=True
+        )
 
 
 class Fsspec:
     """Any other scheme for which an fsspec file system is installed."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, is_patient: bool) -> None:
         require_extra("remote", "this kind of URL", "fsspec")
 
     def read(self, url: str) -> Iterator[bytes]:
@@ -152,15 +159,15 @@ class Fsspec:
             return url_to_fs(url)
         except (ImportError, ValueError) as error:
             fix = "use s3://, gs://, azure://, hf:// or https://, or install fsspec's driver for it"
-            raise invalid(f"{url} cannot be opened: {error}", fix) from None
+            raise invalid(shown(f"{url} cannot be opened: {error}"), fix) from None
 
 
 class HuggingFace(Fsspec):
     """`hf://datasets/OWNER/NAME[@REVISION]/PATH`. A read fills no cache but ours."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, is_patient: bool) -> None:
         require_extra("remote", "hf://", "huggingface_hub")
-        self._http = Http(timeout)
+        self._http = Http(timeout, is_patient)
 
     def read(self, url: str) -> Iterator[bytes]:
         return self._http.read(*self._address(url))
@@ -184,7 +191,7 @@ class HuggingFace(Fsspec):
         return address, get_token()
 
 
-_STORES: dict[str, Callable[[float], Store]] = {
+_STORES: dict[str, Callable[[float, bool], Store]] = {
     "": Folder,
     "http": Http,
     "https": Http,

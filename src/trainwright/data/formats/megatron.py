@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.storage.files import sync
+from trainwright.storage.location import local_path
 
 _MAGIC = b"MMIDIDX\0\0"
 _OLD_MAGIC = b"TNTIDX\0\0"
@@ -50,6 +51,7 @@ class MegatronDataset:
     """The sequences of one pair of files. It holds neither the index nor an open file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        local_path(path, "a Megatron prefix")
         self.prefix = megatron_prefix(path) or os.fspath(path)
         self._index, self._data = f"{self.prefix}.idx", f"{self.prefix}.bin"
         for file in (self._index, self._data):
@@ -142,7 +144,7 @@ class MegatronWriter:
         dtype: DTypeLike,
         resume_from: tuple[int, int] = (0, 0),
     ) -> None:
-        self._prefix, self._dtype = os.fspath(prefix), np.dtype(dtype)
+        self._prefix, self._dtype = str(local_path(prefix, "a Megatron prefix")), np.dtype(dtype)
         self._documents, self._tokens = resume_from
         Path(f"{self._prefix}.idx").unlink(missing_ok=True)
         self._data = _reopen(f"{self._prefix}.bin", self._tokens * self._dtype.itemsize)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainwright.data.storage.shard import Shard
 
 _POLL_SECONDS = 0.02
+_SCANS_A_TURNOVER = 8  # So each fetch pays for a look at this many files, however many there are.
 
 
 class _Cached(NamedTuple):
@@ -31,10 +32,15 @@ class _Cached(NamedTuple):
 
 
 class CacheLimit:
-    """The folders themselves are the account, so a killed process cannot leave it wrong."""
+    """The processes keep a running total in their lock's file, and now and then count afresh.
+
+    Room is added to the total before it is taken, so a killed process can only leave it too high.
+    """
 
     def __init__(self, size: int, shards: Sequence[Shard]) -> None:
         self._shards = shards
+        self._oldest_last: list[_Cached] = []
+        self._fetches_until_scan = 0
         footprints = [sum(file.size for file in shard.cached_files) for shard in shards]
         self._largest, self._total = max(footprints, default=0), sum(footprints)
         caches = {shard.home.cache for shard in shards if shard.home.remote}
@@ -66,30 +72,44 @@ class CacheLimit:
         needed = sum(file.size for file in shard.cached_files)
         draft.truncate(0)
         while True:
-            with locked(scratch_folder("locks") / fingerprint(min(self._folders))):
-                kept = self._evict_down_to(self._room - needed, spare)
-                fits = sum(file.size for file in kept) + needed <= self._room
-                if spare and not fits:
-                    return False
-                if fits or not any(file.size and file.path.endswith(PARTIAL) for file in kept):
+            with locked(scratch_folder("locks") / self._name) as total:
+                used, is_busy = self._evict_down_to(self._room - needed, total.read(), spare)
+                fits = used + needed <= self._room
+                goes_ahead = fits or not (spare or is_busy)
+                total.seek(0)
+                total.write(max(used + needed * goes_ahead, 0).to_bytes(8, "little"))
+                total.flush()
+                if goes_ahead:
                     draft.truncate(needed)
                     break
+            if spare:
+                return False
             time.sleep(_POLL_SECONDS)  # Downloads under way can be evicted once they have ended.
         if not fits:
             message = f"{shard.home.cache} exceeds cache_limit: the rest of it has no other copy"
             warnings.warn(message, stacklevel=1)
         return True
 
-    def _evict_down_to(self, size: int, spare: Collection[Shard]) -> list[_Cached]:
-        """Returns the files that are left."""
-        files = sorted(self._scan(), key=lambda file: file.last_used)
-        excess, kept = sum(file.size for file in files) - size, []
-        for file in files:
-            if excess > 0 and file.shard not in spare and _evict(file):
-                excess -= file.size
-            else:
-                kept.append(file)
-        return kept
+    def _evict_down_to(self, size: int, total: bytes, spare: Collection[Shard]) -> tuple[int, bool]:
+        """Returns the bytes left, and whether, if they are too many, some are still coming in."""
+        self._fetches_until_scan -= 1
+        if total and self._fetches_until_scan > 0:
+            used = self._evict_oldest(int.from_bytes(total, "little"), size, spare, is_stale=True)
+            if used <= size:
+                return used, False
+        files = sorted(self._scan(), key=lambda file: -file.last_used)
+        self._oldest_last, self._fetches_until_scan = list(files), len(files) // _SCANS_A_TURNOVER
+        used = self._evict_oldest(sum(file.size for file in files), size, spare, is_stale=False)
+        return used, any(file.size and file.path.endswith(PARTIAL) for file in files)
+
+    def _evict_oldest(self, used: int, size: int, spare: Collection[Shard], is_stale: bool) -> int:
+        while used > size and self._oldest_last:
+            file = self._oldest_last.pop()
+            if is_stale and file != self._look_at(file.path):
+                continue  # It has been used, or evicted, since the scan.
+            if file.shard not in spare and _evict(file):
+                used -= file.size
+        return used
 
     @cached_property
     def _owners(self) -> dict[str, Shard]:
@@ -105,16 +125,24 @@ class CacheLimit:
     def _folders(self) -> set[str]:
         return set(map(os.path.dirname, self._owners))
 
+    @cached_property
+    def _name(self) -> str:
+        return fingerprint(sorted(self._folders))
+
     def _scan(self) -> Iterator[_Cached]:
         for folder in filter(os.path.isdir, self._folders):
             for name in {name.removesuffix(PARTIAL) for name in os.listdir(folder)}:
-                if (final := f"{folder}/{name}") not in self._owners:
-                    continue
-                # In this order, a draft that is published meanwhile is still counted.
-                for path in (final + PARTIAL, final):
-                    with suppress(FileNotFoundError):
-                        status = os.stat(path)
-                        yield _Cached(status.st_atime_ns, status.st_size, path, self._owners[final])
+                if (final := f"{folder}/{name}") in self._owners:
+                    # In this order, a draft that is published meanwhile is still counted.
+                    yield from filter(None, map(self._look_at, (final + PARTIAL, final)))
+
+    def _look_at(self, path: str) -> _Cached | None:
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return None
+        owner = self._owners[path.removesuffix(PARTIAL)]
+        return _Cached(status.st_atime_ns, status.st_size, path, owner)
 
 
 def _evict(file: _Cached) -> bool:

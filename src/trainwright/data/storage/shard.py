@@ -36,7 +36,7 @@ from trainwright.storage.files import (
     write_atomically,
 )
 from trainwright.storage.hashing import fastest, fingerprint
-from trainwright.storage.remote import Remote
+from trainwright.storage.remote import Remote, UnreachableError
 
 _unpack_span = struct.Struct("<II").unpack
 _WORTH_REMEMBERING = 1 << 20  # A smaller shard is hashed faster than a note of it is kept.
@@ -114,9 +114,11 @@ class Shard:
         stored = self.info.stored
         try:
             if self.home.remote:
-                return (self.home.remote / stored.name).holds(stored.size)
+                return (self.home.remote / stored.name).exists(stored.size)
             with open(self.home.local / stored.name, "rb") as file:
                 self._check_packed(file)
+        except UnreachableError:
+            raise  # Or else the outage would be waited out once for each shard in the cache.
         except (TrainwrightError, OSError, ValueError):
             return False
         return True
