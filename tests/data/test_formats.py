@@ -121,6 +121,42 @@ def test_a_jpeg_that_was_changed_in_place_is_not_stored_as_its_file(tmp_path):
     assert columns.decode(columns.encode({"image": image}))["image"].getpixel((0, 0))[0] == 255
 
 
-def test_the_loss_of_a_palette_is_announced():
-    with pytest.warns(UserWarning, match="use png"):
-        get_columns(("image",), ("pil",)).encode({"image": IMAGE.convert("P")})
+@pytest.mark.parametrize(
+    ("mode", "clear"), [("P", None), ("P", 1), ("P", b"\0\x80"), ("RGB", (9, 9, 9)), ("L", 0)]
+)
+@pytest.mark.parametrize("palette", ["RGB", "RGBA"])
+def test_pil_keeps_a_palette_and_what_is_clear(mode, clear, palette):
+    image = Image.frombytes("P", (3, 1), bytes([0, 1, 2]))
+    image.putpalette(range(9, 9 + 3 * len(palette)), palette)
+    image = image if mode == "P" else image.convert(mode)
+    if clear is not None:
+        image.info["transparency"] = clear
+    columns = get_columns(("image",), ("pil",))
+    back = columns.decode(columns.encode({"image": image}))["image"]
+    assert (back.mode, back.tobytes(), back.info) == (mode, image.tobytes(), image.info)
+    assert back.convert("RGBA").tobytes() == image.convert("RGBA").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("written", "named"), [("bytes", "uint8"), ("bytes", "np16"), ("int", "ndarray:mine")]
+)
+def test_a_custom_encoding_is_no_damage(written, named, tmp_path):
+    with MDSWriter(columns={"x": written}, out=tmp_path, hashes=[]) as writer:
+        writer.write({"x": b"8 bytes!"})
+    with edited_index(tmp_path) as index:
+        index["shards"][0]["column_encodings"] = [named]
+    verify_shard(tmp_path, read_index(tmp_path)[0])
+    with fails("config-invalid", "own encoding", named, '"bytes"'):
+        StreamingDataset(local=tmp_path)
+    with edited_index(tmp_path) as index:
+        index["shards"][0]["column_encodings"] = ["bytes"]
+    assert list(StreamingDataset(local=tmp_path)) == [{"x": b"8 bytes!"}]
+
+
+def test_nor_is_one_that_only_a_right_hash_reveals(tmp_path):
+    with MDSWriter(columns={"x": "ndarray"}, out=tmp_path) as writer:
+        writer.write({"x": b"the writer's own"})
+    with fails("input-invalid", "as it was written"):
+        StreamingDataset(local=tmp_path)[0]
+    with fails("input-invalid", "as it was written"):
+        verify_shard(tmp_path, read_index(tmp_path)[0])

@@ -65,8 +65,9 @@ def test_without_batch_size_ranks_still_get_every_sample_and_equally_many_batche
     parts = [batch_ids(DataLoader(dataset, 8, num_workers=2)) for dataset in datasets]
     assert len({len(part) for part in parts}) == 1
     assert set(flat(flat(parts))) == set(range(100))
-    with pytest.warns(UserWarning, match="batch_size"):
+    with fails("config-invalid", "batch_size"):
         datasets[0].state_dict(24)
+    assert [datasets[0].state_dict(n)["sample_in_epoch"] for n in (0, 102)] == [0, 100]
 
 
 class Forever(IterableDataset):

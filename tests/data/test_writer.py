@@ -1,11 +1,13 @@
 import json
+import os
 
 import numpy as np
 import pytest
 
-from tests.data.support import fails, ids, shard_files, write_numbers
+from tests.data.support import fails, flip_byte, ids, shard_files, write_numbers
 from trainwright.data import MDSWriter, StreamingDataset, merge_index
 from trainwright.data.arguments import parse_bytes, parse_count, whole_number
+from trainwright.data.formats.index import read_index
 
 
 def write(out, count=50, **options):
@@ -67,6 +69,41 @@ def test_replaces_only_when_asked_and_only_the_dataset(tmp_path):
         "notes.txt",
         "shard.00000.mds",
     }
+
+
+def test_a_changed_byte_is_an_error_by_default(tmp_path):
+    write(tmp_path)
+    flip_byte(path := shard_files(tmp_path)[0])
+    with fails("data-corrupt", path, "hash"):
+        list(StreamingDataset(local=tmp_path))
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("place", ["folder", "folder without links", "remote", "both"])
+def test_a_dataset_stays_whole_until_its_replacement_is(place, compression, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    if place == "folder without links":
+        monkeypatch.setattr(os, "link", refuse)
+    here, there = tmp_path / "here", tmp_path / "there"
+    out = here if "folder" in place else (here, there)
+    folders = {"remote": [there], "both": [here, there]}.get(place, [here])
+    options = {"exist_ok": True, "keep_local": place == "both", "compression": compression}
+    for count in (50, 20, 30):
+        write(out, count, **options)
+        for folder in folders:
+            names = {shard.stored.name for shard in read_index(folder)}
+            assert set(os.listdir(folder)) == {"index.json", *names}
+            assert place != "folder" or all(name.split(".")[2] == "mds" for name in names)
+        with (
+            pytest.raises(ZeroDivisionError),
+            MDSWriter(columns={"id": "int"}, out=out, size_limit=1, **options) as writer,
+        ):
+            for number in range(3, -1, -1):
+                writer.write({"id": 9 // number})
+        for folder in folders:
+            assert ids(StreamingDataset(remote=folder)) == list(range(count))
 
 
 def test_a_folder_has_one_writer(tmp_path):

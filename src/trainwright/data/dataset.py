@@ -28,6 +28,7 @@ from trainwright.data.sampling.walk import Walk
 from trainwright.data.storage.samples import Samples
 from trainwright.data.stream import Stream, count_draws, open_stream
 from trainwright.data.torch_optional import IterableDataset, current_worker
+from trainwright.findings.notices import note
 from trainwright.storage.errors import invalid, require_choice, shown
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import Location
@@ -175,17 +176,34 @@ class StreamingDataset(Indexed, IterableDataset):
         They count from the epoch's beginning, or else from where it was resumed.
         """
         record = self._epochs.look(self._launched.rank)
-        if record.workers > 1 and self.batch_size is None:
-            message = "to resume exactly with several workers, give the dataset its batch_size"
-            warnings.warn(message, stacklevel=2)
         cursor = record.current or record.upcoming
         start = 0 if from_beginning else cursor.position
         position = start + whole_number("num_samples", num_samples, least=0)
+        is_midway = (
+            cursor.position < position < self._epoch_length(cursor.shuffle or self._shuffle())
+        )
+        if is_midway and record.current and record.workers > 1 and self.batch_size is None:
+            raise invalid(
+                f"the dataset has no batch_size, so it cannot tell which samples its"
+                f" {record.workers} workers have delivered, and a state would resume onto others",
+                "give the dataset the DataLoader's batch_size, or use StreamingDataLoader",
+            )
         return self._state_at(replace(cursor, position=position))
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from that state, in the order that it was saved in."""
-        self._epochs.move_to(self._launched.rank, load_state(obj, self._fingerprint()))
+        cursor = load_state(obj, self._fingerprint())
+        shuffle = cursor.shuffle or self._shuffle()
+        rule = self._batch_rule(shuffle.lanes)
+        has_moved = obj["version"] == 1 and rule and not rule.is_as_in_version_1(shuffle)
+        if has_moved and self._launched.rank == 0:
+            note(
+                "this data state is from trainwright 0.1.0, whose stratified order has been"
+                f" corrected: going on from sample {cursor.position} of epoch {cursor.epoch} in"
+                " the new order, so some samples of this epoch may come twice or not at all"
+            )
+        position = min(cursor.position, self._epoch_length(shuffle))
+        self._epochs.move_to(self._launched.rank, replace(cursor, position=position))
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no torch.distributed to ask.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainwright.data.arguments import parse_count, whole_number
+from trainwright.data.formats.columns import READ_AS_BYTES
 from trainwright.data.formats.index import INDEX, ShardInfo, index_bytes, parse_index, read_index
 from trainwright.data.formats.mds import require_decoders
 from trainwright.data.formats.megatron import megatron_prefix
@@ -139,6 +140,9 @@ def _is_writable(folder: Path) -> bool:
 def _require_readable(
     shards: Sequence[ShardInfo], source: object, validate_hash: str | None, allow_unsafe: bool
 ) -> None:
+    for name, encoding in (pair for shard in shards for pair in shard.columns.custom.items()):
+        message = f"column {name!r} of {source} is in its writer's own encoding, {encoding!r}"
+        raise invalid(message, READ_AS_BYTES)
     require_decoders(shards)
     if not allow_unsafe and any("pkl" in shard.columns.encodings for shard in shards):
         raise invalid(

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from trainwright.data.arguments import whole_number
-from trainwright.data.formats.index import INDEX, dump_index
+from trainwright.data.formats.index import INDEX, Entry, dump_index, index_bytes, write_index
 from trainwright.data.formats.mds import DEFAULT_SIZE_LIMIT, ShardFormat, ShardSeries
 from trainwright.storage.errors import OutputExistsError, invalid
-from trainwright.storage.files import PARTIAL, explained, locked, scratch_folder
+from trainwright.storage.files import explained, locked, scratch_folder, sync
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import Location
 from trainwright.storage.remote import Remote, local_and_remote
 
-_UNFINISHED = ".unfinished"  # Locked by the writer, and in the end renamed to be the index.
-_DATASET_FILE = re.compile(rf"(index\.json|shard\.\d+\.\w+(\.\w+)*)({PARTIAL})?")
+_UNFINISHED = ".unfinished"  # Locked by the writer.
+_SHARD = r"shard\.\d+(?:\.\w+)+"
+_DEFAULT_HASHES = ("xxh3_64",)
 _DEFAULT_WORKERS = 2
 
 
@@ -29,7 +32,8 @@ class MDSWriter:
 
     Full shards are compressed, hashed and uploaded on `max_workers` threads while the next one
     fills. The index comes last, so a writer that is killed, or left by an exception, leaves no
-    dataset, and the next writer of that folder starts over.
+    new dataset, and the next writer of that folder starts over. A dataset that is being replaced
+    stays whole until then, since the new shards get other names than it has.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class MDSWriter:
         retry: int = 2,
         exist_ok: bool = False,
     ) -> None:
+        hashes = _DEFAULT_HASHES if hashes is None else hashes
         layout = ShardFormat(columns, compression, hashes, size_limit)
         workers = whole_number("max_workers", max_workers or _DEFAULT_WORKERS)
         local, url = local_and_remote(out)
@@ -57,7 +62,8 @@ class MDSWriter:
         with ExitStack() as resources, explained("write to", self._folder):
             self._claim(resources, exist_ok)
             pool = resources.enter_context(ThreadPoolExecutor(workers))
-            self._shards = ShardSeries(layout, self._folder, pool, workers, self._upload)
+            tag = _unused_tag(self._old_here | self._old_there)
+            self._shards = ShardSeries(layout, self._folder, pool, workers, self._deliver, tag=tag)
             self._resources = resources.pop_all()
 
     def write(self, sample: Mapping[str, Any]) -> None:
@@ -71,11 +77,8 @@ class MDSWriter:
             return
         try:
             entries = self._shards.finish()
-            with explained("write", marker := self._folder / _UNFINISHED):
-                marker.write_bytes(dump_index(entries))
-                self._upload(marker, INDEX)
-                if self._keep_local:
-                    marker.replace(self._folder / INDEX)
+            with explained("write to", self._folder):
+                self._publish(entries)
         finally:
             self._close()
         if not self._keep_local:
@@ -95,35 +98,94 @@ class MDSWriter:
         self._resources.close()
 
     def _claim(self, resources: ExitStack, exist_ok: bool) -> None:
-        """Become the folder's one writer, and clear away the dataset or the attempt before."""
+        """Become the folder's one writer, and clear away the attempt before."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in self._folder.iterdir()}
+        names = set(os.listdir(self._folder))
         was_cut_short = _UNFINISHED in names and INDEX not in names
         if names and not was_cut_short and not exist_ok:
             raise _exists(f"{self._folder} is not empty")
-        remote_index = self._remote / INDEX if self._remote else None
-        replaces_remote = remote_index and remote_index.exists()
-        if replaces_remote and not exist_ok:
-            raise _exists(f"{self._remote} already holds a dataset")
+        self._old_there: set[str] = set()
+        if self._remote and (self._remote / INDEX).exists():
+            if not exist_ok:
+                raise _exists(f"{self._remote} already holds a dataset")
+            self._old_there = _shards_named((self._remote / INDEX).read(b"".join))
         try:
             resources.enter_context(locked(self._folder / _UNFINISHED, wait=False))
         except BlockingIOError:
             raise _exists(
                 f"{self._folder} has another writer", "give each its own folder"
             ) from None
-        if remote_index and replaces_remote:
-            remote_index.delete()
-        for name in sorted(filter(_DATASET_FILE.fullmatch, names)):  # The index goes first.
-            (self._folder / name).unlink()
+        self._old_here: set[str] = set()
+        if (self._folder / INDEX).exists():
+            self._old_here = _shards_named(index_bytes(self._folder))
+        self._delete_shards_but(self._old_here)
 
-    def _upload(self, path: Path, name: str | None = None) -> None:
-        if self._remote is None:
-            return
-        (target := self._remote / (name or path.name)).upload(path)
-        if self._progress_bar:
-            print(f"uploaded {target}", file=sys.stderr)
+    def _deliver(self, shard: Path) -> None:
+        self._upload(shard, shard.name)
         if not self._keep_local:
-            path.unlink()
+            shard.unlink()
+        elif self._old_here:
+            with explained("write", shard), shard.open("rb") as file:
+                sync(file)  # Or else a power cut could leave neither dataset.
+
+    def _upload(self, path: Path, name: str) -> None:
+        if self._remote:
+            (self._remote / name).upload(path)
+            if self._progress_bar:
+                print(f"uploaded {self._remote / name}", file=sys.stderr)
+
+    def _publish(self, entries: list[Entry]) -> None:
+        (marker := self._folder / _UNFINISHED).write_bytes(dump_index(entries))
+        self._upload(marker, INDEX)
+        if self._keep_local:
+            self._switch_to(entries)
+        else:
+            (self._folder / INDEX).unlink(missing_ok=True)
+            self._delete_shards_but(set())
+        if self._remote:
+            self._delete_remote_shards_but(self._remote, _shards_named(dump_index(entries)))
+        elif self._shards.tag:
+            self._drop_tag(entries)
+        marker.unlink()
+
+    def _switch_to(self, entries: list[Entry]) -> None:
+        write_index(self._folder, entries)
+        self._delete_shards_but(_shards_named(dump_index(entries)))
+
+    def _drop_tag(self, entries: list[Entry]) -> None:
+        """Give the shards their usual names, through links, so that an index is always right."""
+        try:
+            for file in (entry[form] for entry in entries for form in ("raw_data", "zip_data")):
+                if file:
+                    tagged = self._folder / file["basename"]
+                    file["basename"] = tagged.name.replace(f"{self._shards.tag}.mds", ".mds")
+                    if tagged.exists():
+                        os.link(tagged, self._folder / file["basename"])
+        except OSError:
+            return  # The file system has no links, and any name will do.
+        self._switch_to(entries)
+
+    def _delete_remote_shards_but(self, remote: Remote, kept: set[str]) -> None:
+        if self._old_there:
+            for name in remote.below():
+                if re.fullmatch(_SHARD, name) and name not in kept:
+                    (remote / name).delete()
+
+    def _delete_shards_but(self, kept: set[str]) -> None:
+        for name in set(os.listdir(self._folder)) - kept:
+            if re.fullmatch(_SHARD, name):
+                (self._folder / name).unlink()
+
+
+def _shards_named(index: bytes) -> set[str]:
+    """Without parsing it, so that a damaged dataset, or one of another format, can be replaced."""
+    return set(re.findall(f'"({_SHARD})"', index.decode(errors="replace")))
+
+
+def _unused_tag(names: set[str]) -> str:
+    """What goes between a shard's number and `.mds`, for it to have none of these names."""
+    used = {re.sub(r"^shard\.\d+|\.mds.*", "", name) for name in names}
+    return next(tag for tag in (f".{n}" if n else "" for n in count()) if tag not in used)
 
 
 def _exists(

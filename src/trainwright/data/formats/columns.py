@@ -10,26 +10,39 @@ from typing import Any
 
 from numpy import ndarray
 
-from trainwright.data.formats.encodings import get_encoding
+from trainwright.data.formats.encodings import get_encoding, is_built_in
 from trainwright.storage.errors import InvalidValueError
 
 Sample = dict[str, Any]
+Sizes = tuple[int | None, ...]
+
+READ_AS_BYTES = (
+    'change that column\'s entry in the "column_encodings" of index.json to "bytes", and decode it'
+    " in a subclass's __getitem__"
+)
 
 
 class Columns:
-    """A sample is the lengths of its variable-size columns, then every column's bytes."""
+    """A sample is the lengths of its variable-size columns, then every column's bytes.
 
-    def __init__(self, names: tuple[str, ...], encodings: tuple[str, ...]) -> None:
+    With the `sizes` that an index states, a column in its writer's own encoding is read as bytes.
+    """
+
+    def __init__(self, names: tuple[str, ...], encodings: tuple[str, ...], sizes: Sizes) -> None:
         self.names = names
         self.encodings = encodings
-        self._columns = [
-            (name, *get_encoding(encoding)) for name, encoding in zip(names, encodings, strict=True)
-        ]
-        self.sizes = [size for *_, size in self._columns]
+        self.custom: dict[str, str] = {}
+        self._columns = []
+        for name, encoding, size in zip(names, encodings, sizes, strict=True):
+            if encoding != "bytes" and not is_built_in(encoding, size):
+                self.custom[name] = encoding
+            encode, decode, _ = get_encoding("bytes" if name in self.custom else encoding)
+            self._columns.append((name, encode, decode, size))
+        self.sizes = list(sizes)
         self._lengths = struct.Struct(f"<{self.sizes.count(None)}I")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return get_columns, (self.names, self.encodings)
+        return get_columns, (self.names, self.encodings, tuple(self.sizes))
 
     def encode(self, sample: Mapping[str, Any]) -> bytes:
         lengths, parts = [], [b""]
@@ -93,6 +106,21 @@ def encodings_of(layouts: Iterable[Columns]) -> list[tuple[str, str]]:
 
 
 @lru_cache(maxsize=1024)
-def get_columns(names: tuple[str, ...], encodings: tuple[str, ...]) -> Columns:
+def get_columns(
+    names: tuple[str, ...], encodings: tuple[str, ...], sizes: Sizes | None = None
+) -> Columns:
+    if sizes is None:
+        sizes = tuple(get_encoding(encoding).size for encoding in encodings)
     is_one_array = len(encodings) == 1 and str(encodings[0]).startswith("ndarray")
-    return (_OneArray if is_one_array else Columns)(names, encodings)
+    kind = _OneArray if is_one_array and is_built_in(encodings[0], sizes[0]) else Columns
+    return kind(names, encodings, sizes)
+
+
+def foreign(path: object, number: int, error: object) -> InvalidValueError:
+    """For a sample that cannot be decoded, in a shard whose hash is right."""
+    return InvalidValueError(
+        f"{path} is as it was written, but sample {number} is not in the encodings that the index"
+        f" names ({error}): its writer may have had an encoding of its own",
+        cause="input-invalid",
+        fix=READ_AS_BYTES,
+    )

@@ -10,7 +10,6 @@ import os
 import pickle
 import re
 import struct
-import warnings
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import cache, lru_cache
@@ -29,6 +28,7 @@ _DTYPE_CODES = {
 _DTYPES = {code: np.dtype(name) for name, code in _DTYPE_CODES.items()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _DIMENSION_FORMATS = "BHIQ"
+_COLOURS = b"\0trainwright colours\0"
 _NDARRAY = re.compile(rf"ndarray:({'|'.join(_DTYPE_CODES)})(?::([1-9]\d*(?:, *[1-9]\d*)*))?")
 
 
@@ -51,6 +51,12 @@ def get_encoding(name: str) -> Encoding:
             f"use the like of ndarray:int32 or ndarray:uint8:3,8, {format_list(_ENCODINGS, 'or')}",
         )
     return _ENCODINGS[name]
+
+
+def is_built_in(name: str, size: int | None) -> bool:
+    """People give their own encodings built-in names too, and then the size often shows it."""
+    is_known = name in _ENCODINGS or _NDARRAY.fullmatch(name) is not None
+    return is_known and get_encoding(name).size == size
 
 
 def is_image(encoding: str) -> bool:
@@ -153,10 +159,16 @@ def _checked_image(value: Any) -> Any:
 
 
 def _encode_pixels(image: Any) -> bytes:
-    mode = _checked_image(image).mode.encode()
-    if image.palette:
-        warnings.warn("pil keeps no palette, so the colours are lost: use png", stacklevel=1)
-    return b"".join([struct.pack("<3I", *image.size, len(mode)), mode, image.tobytes()])
+    """MDS has no place for a palette or a clear colour. They go last, where streaming never looks."""
+    mode, colours = _checked_image(image).mode.encode(), {}
+    parts = [struct.pack("<3I", *image.size, len(mode)), mode, image.tobytes()]
+    if image.palette and image.mode in ("P", "PA"):
+        colours["palette"] = image.getpalette(image.palette.mode), image.palette.mode
+    if (clear := image.info.get("transparency")) is not None:
+        colours["transparency"] = clear if isinstance(clear, int) else list(clear)
+    if colours:
+        parts += [_COLOURS, json.dumps(colours).encode(), _COLOURS]
+    return b"".join(parts)
 
 
 def _decode_pixels(data: bytes) -> Any:
@@ -164,7 +176,14 @@ def _decode_pixels(data: bytes) -> Any:
     mode, pixels = data[12 : 12 + mode_size].decode(), data[12 + mode_size :]
     if width * height > 8 * len(pixels):
         raise ValueError(f"{len(pixels)} bytes cannot hold a {width}x{height} image")
-    return _pillow().frombytes(mode, (width, height), pixels)
+    image = _pillow().frombytes(mode, (width, height), pixels)
+    colours = json.loads(data.rsplit(_COLOURS, 2)[1]) if data.endswith(_COLOURS) else {}
+    if "palette" in colours:
+        image.putpalette(*colours["palette"])
+    if (clear := colours.get("transparency")) is not None:
+        as_given = int if isinstance(clear, int) else bytes if mode == "P" else tuple
+        image.info["transparency"] = as_given(clear)
+    return image
 
 
 def _save_image(image: Any, file_format: str) -> bytes:

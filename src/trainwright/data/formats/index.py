@@ -112,7 +112,8 @@ def _shard_info(entry: Entry) -> ShardInfo:
     _require_version(entry["version"])
     if entry["format"] != "mds":
         raise invalid(f"its shards are {entry['format']!r}, not MDS", "write them with MDSWriter")
-    columns = get_columns(tuple(entry["column_names"]), tuple(entry["column_encodings"]))
+    sizes = tuple(None if size is None else _count(size) for size in entry["column_sizes"])
+    columns = get_columns(tuple(entry["column_names"]), tuple(entry["column_encodings"]), sizes)
     raw, samples = _file_info(entry["raw_data"]), _count(entry["samples"])
     if 8 + 4 * samples > raw.size:
         raise ValueError(f"{raw.name} cannot hold {samples} samples in {raw.size} bytes")

@@ -17,14 +17,15 @@ from typing import Any
 import numpy as np
 
 from trainwright.data.arguments import parse_bytes
-from trainwright.data.formats.columns import encodings_of, get_columns
+from trainwright.data.formats.columns import encodings_of, foreign, get_columns
 from trainwright.data.formats.compression import Compression
 from trainwright.data.formats.encodings import is_image
 from trainwright.data.formats.index import VERSION, Entry, FileInfo, ShardInfo, stored_file
+from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import require_extra
 from trainwright.storage.errors import corrupt, invalid, missing, require_choice
 from trainwright.storage.files import PIECE_BYTES, explained, write_atomically
-from trainwright.storage.hashing import HASHES, digest
+from trainwright.storage.hashing import HASHES, digest, fastest
 
 DEFAULT_SIZE_LIMIT = 1 << 26
 _OFFSET_BYTES = 4
@@ -68,9 +69,9 @@ class ShardFormat:
         #: The room for samples in a shard; each takes its length and _OFFSET_BYTES.
         self.capacity = (limit or _LARGEST_SHARD) - 8 - len(self._config)
 
-    def write(self, folder: Path, number: int, samples: Sequence[bytes]) -> Entry:
+    def write(self, folder: Path, number: int, samples: Sequence[bytes], tag: str = "") -> Entry:
         """Write encoded samples as one shard, atomically, and return its entry for the index."""
-        name, pieces = f"shard.{number:05}.mds", [self._header(samples), *samples]
+        name, pieces = f"shard.{number:05}{tag}.mds", [self._header(samples), *samples]
         raw, packed = self._describe(name, pieces), None
         if self._compression:
             name += f".{self._compression.suffix}"
@@ -105,6 +106,7 @@ class ShardSeries:
     on_written: Callable[[Path], None]
     entries: list[Entry] = field(default_factory=list)
     samples: list[bytes] = field(default_factory=list)
+    tag: str = ""
 
     def __post_init__(self) -> None:
         self._pending: deque[Future[Entry]] = deque()
@@ -137,7 +139,7 @@ class ShardSeries:
             self.samples, self._size = [], 0
 
     def _write(self, number: int, samples: list[bytes]) -> Entry:
-        entry = self.format.write(self.folder, number, samples)
+        entry = self.format.write(self.folder, number, samples, self.tag)
         self.on_written(self.folder / stored_file(entry).name)
         return entry
 
@@ -187,7 +189,8 @@ def read_pieces(descriptor: int, start: int, end: int) -> Iterator[bytes]:
 def verify_shard(folder: Path, shard: ShardInfo) -> None:
     """Check every form of the shard that `folder` holds: size, all hashes, and each sample.
 
-    Samples with a `pkl` column are not decoded, since that would run their code.
+    Samples with a `pkl` column are not decoded, since that would run their code, nor
+    is a column in its writer's own encoding.
     """
     forms = [info for info in (shard.raw, shard.packed) if info and (folder / info.name).exists()]
     if not forms:
@@ -201,7 +204,9 @@ def verify_shard(folder: Path, shard: ShardInfo) -> None:
                 compression = Compression(str(shard.compression))
                 data = b"".join(compression.unpack(io.BytesIO(data), shard.raw.size))
                 _check_file(data, shard.raw)
-            _check_samples(data, shard)
+            _check_samples(data, shard, path)
+        except TrainwrightError:
+            raise
         except ValueError as error:
             raise corrupt(path, error) from None
 
@@ -212,10 +217,10 @@ def _check_file(data: bytes, info: FileInfo) -> None:
         check_hash(name, [data], info)
 
 
-def _check_samples(data: bytes, shard: ShardInfo) -> None:
+def _check_samples(data: bytes, shard: ShardInfo, path: Path) -> None:
     check_header(data[: header_size(shard)], shard)
     harmless = tuple("bytes" if name == "pkl" else name for name in shard.columns.encodings)
-    columns = get_columns(shard.columns.names, harmless)
+    columns = get_columns(shard.columns.names, harmless, tuple(shard.columns.sizes))
     offsets = struct.unpack_from(f"<{shard.samples + 1}I", data, 4)
     for number in range(shard.samples):
         try:
@@ -223,4 +228,10 @@ def _check_samples(data: bytes, shard: ShardInfo) -> None:
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # Decoders fail on damaged bytes in many ways.
-            raise ValueError(f"sample {number} cannot be decoded ({error})") from None
+            if fastest(shard.raw.hashes):
+                raise foreign(path, number, error) from None
+            raise ValueError(undecodable(number, error)) from None
+
+
+def undecodable(number: int, error: Exception) -> str:
+    return f"sample {number} cannot be read ({error}), unless its writer had its own encoding"

@@ -104,7 +104,7 @@ class EpochOrder:
         return np.asarray(sizes, np.int64) * repeats + np.diff(bounds)
 
     def _places_in_lane(self, lane: int, steps: Ints) -> Ints:
-        bounds, starts = _deal(self._stream_starts, self._shuffle.lanes, lane)
+        bounds, starts = deal(self._stream_starts, self._shuffle.lanes, lane)
         starts += self._stream_starts[:-1]
         if not self._shuffle.enabled:
             return _locate(steps, bounds, starts)
@@ -115,7 +115,7 @@ class EpochOrder:
         places = np.empty_like(steps)
         for block in set(blocks.tolist()):
             in_block = blocks == block
-            block_bounds, block_starts = _deal(bounds, count, block)
+            block_bounds, block_starts = deal(bounds, count, block)
             offsets = steps[in_block] - block_starts.sum()
             offsets = _permute(offsets, block_bounds[-1], _key(self._key, _BLOCKS, lane, block))
             places[in_block] = _locate(offsets, block_bounds, starts + block_starts)
@@ -132,11 +132,16 @@ class EpochOrder:
         return np.where(in_subset | self._shuffle.enabled, _permute(offsets, sizes, keys), offsets)
 
 
+def shuffled(values: Ints, size: int, *key: ArrayLike) -> Ints:
+    """Each value's image under the permutation of `range(size)` that `key` selects."""
+    return _permute(values, size, _key(*key))
+
+
 def _starts(sizes: ArrayLike) -> Ints:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
-def _deal(bounds: Ints, hands: int, hand: int) -> tuple[Ints, Ints]:
+def deal(bounds: Ints, hands: int, hand: int) -> tuple[Ints, Ints]:
     """Deal runs of cards, `bounds` apart, round and round, so that every hand has a fair share.
 
     Returns the runs' bounds within one hand, and how many of each run the hands before it got.

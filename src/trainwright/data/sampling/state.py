@@ -10,7 +10,7 @@ from trainwright.data.arguments import whole_number
 from trainwright.data.sampling.order import Shuffle
 from trainwright.storage.errors import InvalidValueError
 
-_FORMAT, _VERSION = "trainwright.data", 1
+_FORMAT, _VERSION = "trainwright.data", 2
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def load_state(state: Mapping[str, Any], dataset: str) -> Cursor:
                 f" (sample {position} of epoch {epoch}) means other samples here",
                 next_epoch,
             )
-        if state["version"] != _VERSION:
-            problem = f"has version {state['version']}, and only {_VERSION} is known"
+        if state["version"] not in (1, _VERSION):
+            problem = f"has version {state['version']}, and the newest known is {_VERSION}"
             raise _refusal(problem, "upgrade trainwright")
         if state["dataset"] != dataset:
             raise _refusal(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainwright.data.descriptors import Descriptor, count_as_open
-from trainwright.data.formats.columns import Sample
+from trainwright.data.formats.columns import Sample, foreign
 from trainwright.data.formats.compression import Compression
 from trainwright.data.formats.index import FileInfo, ShardInfo
 from trainwright.data.formats.mds import (
@@ -23,6 +23,7 @@ from trainwright.data.formats.mds import (
     check_size,
     header_size,
     read_pieces,
+    undecodable,
 )
 from trainwright.data.storage.cache import CacheLimit
 from trainwright.findings import TrainwrightError
@@ -83,7 +84,9 @@ class Shard:
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # Decoders fail on damaged bytes in many ways.
-            damage = corrupt(file.path, f"sample {number} cannot be read ({error})")
+            if self._is_as_written(file):
+                raise foreign(file.path, number, error) from None
+            damage = corrupt(file.path, undecodable(number, error))
         if not may_fetch_again:
             raise damage
         self._replace(file, damage)
@@ -238,6 +241,13 @@ class Shard:
         self._even_offsets = check_header(header, self.info)
         if not hashed and (name := self._hash_for(raw)):
             check_hash(name, read_pieces(descriptor, 0, raw.size), raw)
+
+    def _is_as_written(self, file: Descriptor) -> bool:
+        try:
+            self._check(file.number)
+        except (OSError, ValueError):
+            return False
+        return self._hash_for(self.info.raw) is not None
 
     def _check_once(self, file: Descriptor) -> None:
         """Each process checks a file's shape once, and they share the work of hashing it."""
