@@ -3,6 +3,7 @@ import os
 import re
 import socket
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +19,12 @@ from tests.train.config.samples import (
     write,
     write_rows,
 )
+from trainwright.findings import TrainwrightError
 from trainwright.host.gpus import Gpu
+from trainwright.train.batches.feed import Feed
 from trainwright.train.checkpoint.save import Saver
 from trainwright.train.checkpoint.state import STATE, RunState
+from trainwright.train.config.tokenizer import open_tokenizer
 from trainwright.train.plan import Machine, Request, make_plan, text
 from trainwright.train.plan.model import Figures
 from trainwright.train.world import World
@@ -151,8 +155,11 @@ def test_problems_of_every_kind_come_together():
 
 
 def save_step_3(config):
-    blank = {"tokens": 0, "data": {}, "microbatch_tokens": 0, "loss_scale": {}, "base_model": None}
-    state = RunState(step=3, world_size=2, config=config, **blank)
+    data = {"block_size": 1}
+    with suppress(TrainwrightError):  # Some configs name data that is not there.
+        data = Feed(config, open_tokenizer(config)).state()
+    blank = {"tokens": 0, "microbatch_tokens": 0, "loss_scale": {}, "base_model": None}
+    state = RunState(step=3, world_size=2, config=config, data=data, **blank)
     saver = Saver(Path(config.out, "checkpoints"), World(), keep=None)
     saver.save(3, {}, {STATE: state.encode()}, in_background=False)
 
@@ -273,6 +280,11 @@ def test_a_bare_fraction_is_a_share_of_the_run():
     assert (plan.report.status, plan.figures.warmup_steps) == ("ok", 6)
     assert str(plan.config.evaluation.every) == "10%"
     assert "the whole run is 100%" in errors(quick("schedule.until=1.0"))[0]
+
+
+def test_with_no_config_even_a_short_run_keeps_two_checkpoints():
+    saves = quick().config.checkpoints
+    assert (saves.keep, saves.at) == (2, (3 * 48 // 2,))
 
 
 def test_with_no_config_memory_is_saved_only_as_far_as_needed():

@@ -28,8 +28,10 @@ from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.findings.errors import TRAIN_MODULES, require_extra
 from trainwright.findings.render import show
+from trainwright.findings.text import format_list, printable
 from trainwright.launch.arguments import job_from, supervision_from
 from trainwright.launch.layout import resolve_nproc
+from trainwright.storage.location import local_path
 
 if TYPE_CHECKING:
     from trainwright.train.plan import Machine, Plan, Request
@@ -74,6 +76,8 @@ def _request(args: argparse.Namespace) -> Request:
         raise usage_error("give either a config, or --model and --data")
     if not files and not (args.model and args.data):
         raise usage_error("name a config, or give both --model and --data")
+    for file in (*files, args.conf_dir or ""):
+        local_path(file, "a config")
     return Request(
         files=tuple(files),
         folder=args.conf_dir,
@@ -116,15 +120,12 @@ def _gpu_memory(args: argparse.Namespace) -> int:
 
 
 def _report(plan: Plan, args: argparse.Namespace) -> int:
-    from trainwright.train.config import native
     from trainwright.train.plan import text
 
     report = plan.report
     is_written = args.write_config and report.status != "failed"
     if is_written:
-        assert plan.written
-        if copy := native.write(plan.written, args.write_config):
-            print(f"The earlier config may hold your changes, and is now {copy}\n", file=sys.stderr)
+        _write_config(plan, args.write_config)
     if args.json:
         print(report.to_json())
     else:
@@ -134,6 +135,19 @@ def _report(plan: Plan, args: argparse.Namespace) -> int:
         command = f"trainwright train {shlex.quote(str(args.write_config))}"
         print(f"\nWrote the config. Run it with: {command}", file=sys.stderr)
     return int(report.status == "failed")
+
+
+def _write_config(plan: Plan, path: Path) -> None:
+    from trainwright.train.config import from_dict, native, to_dict
+    from trainwright.train.config.codec import encode
+    from trainwright.train.config.secrets import secrets_of
+
+    assert plan.written
+    if copy := native.write(from_dict(to_dict(plan.written)), path):
+        print(f"The earlier config may hold your changes, and is now {copy}\n", file=sys.stderr)
+    if keys := [".".join(map(str, place)) for place, _ in secrets_of(encode(plan.written))]:
+        said = f"No secret is written, so give again what {format_list(keys)} held"
+        print(printable(said), end="\n\n", file=sys.stderr)
 
 
 def _train(plan: Plan, args: argparse.Namespace) -> int:

@@ -7,15 +7,19 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error
+from trainwright.storage.lease import leased
 
 PARTIAL = ".part"
+LEASE = ".lease"
 PIECE_BYTES = 1 << 18  # Stays in the processor's cache, and in memory that malloc has already.
+_ENOTSUPP = 524  # The kernel's own, which some network file systems let out.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSUPP)
 
 
 @contextmanager
@@ -31,35 +35,37 @@ def explained(doing: str, path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[BinaryIO]:
+def locked(path: Path, wait: bool = True, *, among_hosts: bool = False) -> Iterator[BinaryIO]:
     """`path`, created if need be, and held by this caller alone, who may rename or delete it.
 
-    The kernel drops the lock of a process that dies. Without `wait`, a lock that another holds
-    raises BlockingIOError.
+    A process that dies loses the lock. Without `wait`, one that another holds raises
+    BlockingIOError. A lease stands in where the file system has no locks. `among_hosts` takes one
+    regardless, since some mounts (NFS's nolock, Lustre's localflock) lock within a host alone.
     """
     while True:
-        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
-            _flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            try:
-                if _is_at(file, path):
-                    yield file
-                    file.flush()
-                    return
-            finally:
-                _flock(file, fcntl.LOCK_UN)  # Closing is not enough once this process has forked.
+        with ExitStack() as stack:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            file = stack.enter_context(open(descriptor, "r+b"))
+            if has_lock := _flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
+                # Closing is not enough once this process has forked.
+                stack.callback(_flock, file, fcntl.LOCK_UN)
+            if among_hosts or not has_lock:
+                lease = path.with_name(path.name + LEASE)
+                stack.enter_context(leased(lease, wait=wait, is_alone_here=has_lock))
+            if _is_at(file, path):
+                yield file
+                file.flush()
+                return
 
 
-def _flock(file: BinaryIO, operation: int) -> None:
+def _flock(file: BinaryIO, operation: int) -> bool:
     try:
         fcntl.flock(file, operation)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in _NO_LOCKS:
             raise
-        raise TrainwrightError(
-            "this folder's file system has no file locks",
-            cause="permission-denied",
-            fix="use a folder on a local disk, or mount this one with locks (Lustre: -o flock)",
-        ) from None
+        return False
+    return True
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

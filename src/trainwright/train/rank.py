@@ -6,6 +6,7 @@ import atexit
 import gc
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,7 +15,7 @@ from trainwright.findings.errors import from_os_error
 from trainwright.launch import report_failure, report_finding
 from trainwright.train.config import load
 from trainwright.train.engine.signals import Requests
-from trainwright.train.supervise import RESOLVED_CONFIG
+from trainwright.train.supervise import RESOLVED_CONFIG, UNCLAIMED, claimed
 
 
 def run(out: Path, requests: Requests) -> NoReturn:
@@ -48,10 +49,11 @@ def _train(out: Path, requests: Requests) -> int:
         config = load(out / RESOLVED_CONFIG)
         world = World.join()
         _quiet_transformers(leads=world.leads)
-        ending = train_rank(config, out, world, requests)
-        world.leave()
-        if world.leads:
-            conclude(config, out, ending)
+        with claimed(out) if world.leads and UNCLAIMED in os.environ else nullcontext():
+            ending = train_rank(config, out, world, requests)
+            world.leave()
+            if world.leads:
+                conclude(config, out, ending)
     except TrainwrightError as error:
         report_failure(error)
     except Diverged as error:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,13 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error
 from trainwright.host.cgroup import read_cgroup
 from trainwright.launch.job import Job, Layout, Outcome, Supervision
+from trainwright.storage.files import explained, locked
 from trainwright.train.checkpoint.folder import CHECKPOINTS, bytes_being_saved
 from trainwright.train.config import Config, save
 
 RESOLVED_CONFIG = "run-config.json"
 NEEDS_GPU = "TRAINWRIGHT_NEEDS_GPU"  # Tells a rank that the CPU will not do.
+UNCLAIMED = "TRAINWRIGHT_UNCLAIMED"  # No node of an elastic job is the first, so rank 0 claims OUT.
 
 
 def rank_arguments(out: Path) -> list[str]:
@@ -33,8 +34,9 @@ def rank_arguments(out: Path) -> list[str]:
 
 def train(config: Config, out: Path, job: Job, supervision: Supervision) -> Outcome:
     """Train, or resume, in `out`. The command of `job` ends with `rank_arguments(out)`."""
-    with _claimed(out, job.layout.node_rank if job.layout else None):
-        save(config, out / RESOLVED_CONFIG)
+    _require_writable(out)
+    with claimed(out) if job.layout and job.layout.node_rank == 0 else nullcontext():
+        env = save(config, out / RESOLVED_CONFIG) | ({} if job.layout else {UNCLAIMED: "1"})
         needs = replace(
             job.needs or PlannedJob(),
             nproc=job.layout.nproc if job.layout else 1,
@@ -50,7 +52,7 @@ def train(config: Config, out: Path, job: Job, supervision: Supervision) -> Outc
             saved_so_far=partial(bytes_being_saved, out / CHECKPOINTS),
         )
         device = {NEEDS_GPU: "1"} if needs.uses_gpus else _huge_pages()
-        job = replace(job, needs=needs, env={**_threads(job.layout), **device, **job.env})
+        job = replace(job, needs=needs, env={**_threads(job.layout), **device, **env, **job.env})
         return launch.run_job(job, supervision)
 
 
@@ -72,32 +74,26 @@ def _huge_pages() -> dict[str, str]:
     return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
-@contextmanager
-def _claimed(out: Path, node: int | None) -> Iterator[None]:
-    """Make `out`, prove it writable, and keep a second run of the same command out of it."""
+def _require_writable(out: Path) -> None:
     try:
         (out / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
         for folder in (out, out / CHECKPOINTS):
             tempfile.TemporaryFile(dir=folder).close()
-        lock = os.open(out / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise from_os_error(OSError(error.errno, error.strerror, out), "write to") from error
-    try:
-        if node == 0:
-            _lock(lock, out)
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Keep a second run out of `out`, where it would delete this one's checkpoints."""
+    with ExitStack() as stack:
+        with explained("write to", out):
+            try:
+                stack.enter_context(locked(out / ".lock", wait=False, among_hosts=True))
+            except BlockingIOError:
+                raise TrainwrightError(
+                    f"another run is training in {out} right now",
+                    cause="output-exists",
+                    fix="stop that run, or choose another --out",
+                ) from None
         yield
-    finally:
-        os.close(lock)
-
-
-def _lock(descriptor: int, out: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise TrainwrightError(
-            f"another run is training in {out} right now",
-            cause="output-exists",
-            fix="stop that run, or choose another --out",
-        ) from None
-    except OSError:
-        pass  # Some network file systems have no locks.

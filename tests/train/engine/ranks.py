@@ -33,9 +33,10 @@ class Run:
     def __init__(self, config, out, size=1, *, gpus=False, before=None):
         self.out = Path(out)
         (self.out / "checkpoints").mkdir(parents=True, exist_ok=True)
-        save(config, self.out / RESOLVED_CONFIG)
+        secrets = save(config, self.out / RESOLVED_CONFIG)
         shared = {
             **os.environ,
+            **secrets,
             "WORLD_SIZE": str(size),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(_free_port()),

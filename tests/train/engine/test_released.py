@@ -17,6 +17,7 @@ from trainwright.train.plan import Machine, Request, make_plan
 
 RELEASED = Path(__file__).with_name("released")
 RUNS = json.loads((RELEASED / "commands/runs.json").read_text())
+CORRECTED = "with the corrected data"
 
 
 @pytest.fixture
@@ -25,11 +26,12 @@ def _beside_the_runs(tmp_path, monkeypatch):
     Path("runs").rename("trainwright-runs")
 
 
-def plan_of(name, *more):
+def plan_of(name, *more, ranks=1, **request):
     words = [*RUNS[name]["command"], *more]
     is_quick = words[0] == "--model"
     named = {"model": words[1], "data": (words[3],)} if is_quick else {"files": (words[0],)}
-    return make_plan(Request(**named, overrides=tuple(filter(is_override, words))), Machine())
+    overrides = tuple(filter(is_override, words))
+    return make_plan(Request(**named, **request, overrides=overrides), Machine(ranks=ranks))
 
 
 def go_on(name, *more):
@@ -67,11 +69,80 @@ def test_a_released_run_verifies_exports_and_ends_as_it_would_have(tmp_path, mon
 
 @pytest.mark.usefixtures("_beside_the_runs")
 @pytest.mark.parametrize(
-    "name", ["llm-foundry", "GPT-NeoX", "written config", "finetuning", "LoRA"]
+    "name", ["llm-foundry", "GPT-NeoX", "written config", "finetuning", "LoRA", "cut answers"]
 )
 def test_the_same_command_goes_on_to_the_same_losses(name):
     assert "warning" not in go_on(name)
     assert losses(name) == pytest.approx(RUNS[name]["losses"], abs=1e-4)
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+@pytest.mark.parametrize("name", ["test file", "long documents", "unmarked", "dropped tool calls"])
+def test_data_that_is_now_read_otherwise_goes_on_corrected_and_says_so_once(name):
+    began = plan_of(name, dry_run=True)
+    assert [CORRECTED in found.summary for found in began.findings].count(True) == 1
+    assert not any(CORRECTED in found.summary for found in plan_of(name).findings)
+
+    said = go_on(name)
+
+    assert said.count(CORRECTED) == 1 and "changed config" not in said
+    assert losses(name)[:2] == RUNS[name]["losses"][:2]
+    assert losses(name)[2:] != pytest.approx(RUNS[name]["losses"][2:], abs=1e-4)
+    again = plan_of(name, dry_run=True)
+    assert (again.report.status, again.resumes_from.name) == ("ok", "step-4")
+    assert again.config == began.config
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+def test_a_run_that_is_past_the_end_of_its_corrected_data_ends_where_it_is():
+    said = go_on("test file, late")
+    assert "a run of 2 steps, so it ends at step 4" in said and "exported the model" in said
+    assert losses("test file, late") == RUNS["test file, late"]["losses"][:4]
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+def test_a_warmup_that_was_taken_for_steps_does_not_orphan_its_run():
+    said = go_on("bare warmup", "schedule.warmup=3%")
+    assert 'schedule.warmup was "0.03 steps" and is now "3%"' in said
+    assert losses("bare warmup")[:3] == pytest.approx(RUNS["bare warmup"]["losses"][:3], abs=1e-4)
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("other tokenizer", "data.accept_other_tokenizer=true"),
+        ("dropped tool calls", "data.leave_out=[tool_calls, tools]"),
+        ("token", "tokenizer.options.token=a-rotated-one"),
+    ],
+)
+def test_a_later_key_or_another_secret_finds_the_run_and_gives_the_same_losses(name, key):
+    assert plan_of(name).config.out == RUNS[name]["out"]
+    assert "changed config" not in go_on(name, key)
+    assert losses(name) == pytest.approx(RUNS[name]["losses"], abs=1e-4)
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+def test_with_no_config_a_run_keeps_its_batch_and_another_command_gets_another_folder():
+    out = RUNS["test file"]["out"]
+    assert plan_of("test file", "duration=9epochs", out=out).config.batch.size == 8
+    assert plan_of("finetuning", ranks=8).config.out == RUNS["finetuning"]["out"]
+    for change in ("optimizer.lr=0.05", "batch=2", "data.seq_len=32"):
+        assert plan_of("test file", change).resumes_from is None
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+def test_a_dry_run_sees_that_the_data_has_changed():
+    with open("chat.jsonl", "a") as file:
+        file.write(Path("chat.jsonl").read_text().splitlines(keepends=True)[0])
+    found = plan_of("finetuning", dry_run=True).findings
+    assert any("the training data has changed" in each.summary for each in found)
+
+
+@pytest.mark.usefixtures("_beside_the_runs")
+def test_a_token_that_a_released_checkpoint_holds_is_not_exported():
+    assert main(["export", RUNS["token"]["out"], "model"]) == 0
+    assert not any(b"not-a-real-token" in path.read_bytes() for path in Path("model").iterdir())
 
 
 @pytest.mark.usefixtures("_beside_the_runs")

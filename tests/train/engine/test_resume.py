@@ -251,6 +251,6 @@ def test_a_checkpoint_of_weights_only_cannot_be_resumed(configured, tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(configured, finished):
     manifest = finished / LAST / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
 
     Run(configured(), finished).fail("format version 2", "upgrade trainwright")

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import xxhash
 
-from trainwright.findings import TrainwrightError
+from trainwright.storage.versions import require_known
 
 MANIFEST = "manifest.json"
 FORMAT = "trainwright-checkpoint"
-VERSION = 1
+VERSION = 2
 
 _READ_BYTES = 1 << 22
 
@@ -51,14 +51,9 @@ def find_damage(checkpoint: Path, choose: Callable[[list[str]], Iterable[str]] =
 
 def _read_manifest(checkpoint: Path) -> dict[str, Seal]:
     manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-    if manifest["version"] > VERSION:
-        raise TrainwrightError(
-            f"the checkpoint {checkpoint} has format version {manifest['version']}, "
-            f"and this trainwright reads up to {VERSION}",
-            cause="checkpoint-mismatch",
-            fix="upgrade trainwright:",
-            command="pip install --upgrade trainwright",
-        )
+    require_known(
+        f"the checkpoint {checkpoint}", manifest["version"], VERSION, "checkpoint-mismatch"
+    )
     seals = {name: Seal(**seal) for name, seal in manifest["files"].items()}
     if manifest["format"] != FORMAT or not seals:
         raise ValueError

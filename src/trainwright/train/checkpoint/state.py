@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from trainwright.findings import Finding, TrainwrightError
-from trainwright.findings.text import format_list
-from trainwright.train.config import Config, from_dict, to_dict
+from trainwright.findings import Finding, Fix, TrainwrightError
+from trainwright.findings.text import counted, format_list
+from trainwright.train.config import Config, Duration, from_dict, to_dict
 
 STATE = "state.json"
 MODEL_FILES = "model"
@@ -75,15 +76,13 @@ class RunState:
 
 def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding | None:
     """Refuse the checkpoint of a different run. Returns a warning for a change that may go on."""
-    before, now = dict(_flatten(to_dict(saved.config))), dict(_flatten(to_dict(config)))
-    if "keep_tail" not in (before["data.overlong"], now["data.overlong"]):
-        del before["data.overlong"], now["data.overlong"]  # Where they differ, so does the data.
+    changed = changed_keys(saved.config, config)
     changes = {
-        key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key) and not is_free(key)
+        key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"
+        for key, (old, new) in changed.items()
     }
     allowed = _ANNOUNCED_KEYS + (_ACCEPTABLE_KEYS if config.checkpoints.accept_changes else ())
+    allowed += tuple(key for key in changed if is_reread(*changed[key]))
     if refused := [text for key, text in changes.items() if not _is_among(key, allowed)]:
         remedy = "the old config"
         if all(_is_among(key, allowed + _ACCEPTABLE_KEYS) for key in changes):
@@ -101,6 +100,37 @@ def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding |
         return None
     summary = f"resuming {checkpoint} with a changed config: {format_list(changes.values())}"
     return Finding("checkpoint-mismatch", summary, severity="warning")
+
+
+def corrected(correction: str, step: int, total: int | None) -> Finding:
+    """For a checkpoint of an older format, whose data is read differently."""
+    notes = []
+    if total and step >= total:
+        notes.append(
+            f"this data makes a run of {counted(total, 'step')}, so it ends at step {step:,}"
+        )
+    return Finding(
+        "checkpoint-mismatch",
+        correction,
+        severity="warning",
+        notes=tuple(notes),
+        fixes=(Fix("for a run that has seen no other data, start anew with another --out"),),
+    )
+
+
+def changed_keys(saved: Config, config: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each key that differs, and is not free to."""
+    before, now = dict(_flatten(to_dict(saved))), dict(_flatten(to_dict(config)))
+    if "keep_tail" not in (before["data.overlong"], now["data.overlong"]):
+        del before["data.overlong"], now["data.overlong"]  # Where they differ, so does the data.
+    pairs = {key: (before.get(key), now.get(key)) for key in {**before, **now} if not is_free(key)}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def is_reread(old: object, new: object) -> bool:
+    """Format 1 took a bare 0.03 for steps, where it is 3% of the run."""
+    steps = re.fullmatch(r"(0\.\d+|[\d.]+e-\d+) steps", str(old))
+    return steps is not None and new == str(Duration(float(steps[1]), "fraction"))
 
 
 def is_free(key: str) -> bool:

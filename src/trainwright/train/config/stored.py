@@ -5,19 +5,24 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from trainwright.findings import TrainwrightError
+from trainwright.storage.versions import require_known
 from trainwright.train.config.codec import Invalid, decode, encode
 from trainwright.train.config.schema import Config
+from trainwright.train.config.secrets import secrets_of, without_secrets
 
-VERSION = 1
+VERSION = 2
+_SECRET = "TRAINWRIGHT_SECRET_"
 
 
 def to_dict(config: Config) -> dict[str, Any]:
-    """Every field, defaults included, so that a later change of default cannot alter it."""
-    return {"version": VERSION, **encode(config)}
+    """Every field but secrets. Defaults are included, so that no later one can alter it."""
+    return {"version": VERSION, **without_secrets(encode(config))}
 
 
 def from_dict(fields: Mapping[str, Any]) -> Config:
@@ -30,22 +35,26 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
     return config
 
 
-def check_version(version: object) -> None:
-    if version != VERSION:
-        raise TrainwrightError(
-            f"the config has format version {version}, and this trainwright reads {VERSION}",
-            cause="config-invalid",
-            fix="upgrade trainwright:",
-            command="pip install --upgrade trainwright",
-        )
+def check_version(version: int) -> None:
+    require_known("the config", version, VERSION, "config-invalid")
 
 
-def save(config: Config, path: Path) -> None:
-    """Write JSON atomically: several nodes may write the same file while ranks read it."""
+def save(config: Config, path: Path) -> dict[str, str]:
+    """Returns the secrets, which the file lacks, as the environment that `load` takes them from."""
+    # Several nodes may write the same file while ranks read it.
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     partial.write_text(json.dumps(to_dict(config), indent=2) + "\n", encoding="utf-8")
     partial.replace(path)
+    # Under its own key, the guard knows a value for a secret, and masks it in what ranks print.
+    return {
+        f"{_SECRET}{number}": json.dumps([place, {place[-1]: value}])
+        for number, (place, value) in enumerate(secrets_of(encode(config)))
+    }
 
 
 def load(path: Path) -> Config:
-    return from_dict(json.loads(path.read_text(encoding="utf-8")))
+    fields = json.loads(path.read_text(encoding="utf-8"))
+    for name in [name for name in os.environ if name.startswith(_SECRET)]:
+        (*sections, key), labelled = json.loads(os.environ.pop(name))
+        reduce(getitem, sections, fields)[key] = labelled[str(key)]
+    return from_dict(fields)

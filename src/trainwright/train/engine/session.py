@@ -27,8 +27,9 @@ from trainwright.train.checkpoint.resume import (
     require_shared,
     require_space,
 )
-from trainwright.train.checkpoint.state import RunState
+from trainwright.train.checkpoint.state import RunState, corrected
 from trainwright.train.config import Config
+from trainwright.train.config.secrets import forget_secrets
 from trainwright.train.config.tokenizer import open_tokenizer
 from trainwright.train.engine.choices import describe_choices
 from trainwright.train.engine.flops import Peak
@@ -57,7 +58,8 @@ def train_rank(config: Config, out: Path, world: World, requests: Requests) -> E
     warn: Callable[[Finding], None] = report_finding if world.leads else lambda finding: None
     require_shared(out / CHECKPOINTS, world)
     resume = find_resume(out / CHECKPOINTS, config, world, warn)
-    tokenizer = open_tokenizer(config)
+    if (tokenizer := open_tokenizer(config)) is not None:
+        forget_secrets(tokenizer.init_kwargs, config.tokenizer.options)  # It saves its arguments.
     feed = Feed(
         config,
         tokenizer,
@@ -70,6 +72,9 @@ def train_rank(config: Config, out: Path, world: World, requests: Requests) -> E
     step = resume.state.step if resume else 0
     if resume and resume.state.config.checkpoints.weights_only and step < timeline.total:
         raise _cannot_resume(resume.checkpoint)
+    if resume and feed.correction:
+        warn(corrected(feed.correction, step, timeline.total))
+    timeline.total = max(timeline.total, step)  # A run that is past its end ends where it is.
     trainer = Trainer(config, tokenizer, world, wants_packing=feed.packable)
     _make_ready(trainer, config, feed, world, resume)
 

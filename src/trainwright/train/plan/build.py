@@ -11,20 +11,16 @@ from trainwright.findings.errors import from_os_error
 from trainwright.train.config import Config
 from trainwright.train.config.documents import Document, read_override
 from trainwright.train.config.keys import notice
-from trainwright.train.config.locations import saved_config
-from trainwright.train.config.read import Reading, Unreadable, interpret, read_config
+from trainwright.train.config.locations import misplaced_urls, saved_config
+from trainwright.train.config.read import Format, Reading, Unreadable, interpret, read_config
 from trainwright.train.config.schema import Precision
 from trainwright.train.config.trees import Tree
-from trainwright.train.plan.folder import default_out
+from trainwright.train.plan.folder import default_out, related_runs
 from trainwright.train.plan.hub import go_offline_unless_hub_answers
 from trainwright.train.plan.judge import judge
 from trainwright.train.plan.machine import Machine
 from trainwright.train.plan.model import Figures, Plan, Request
-from trainwright.train.plan.outputs import (
-    latest_save,
-    obstacles,
-    related_runs,
-)
+from trainwright.train.plan.outputs import judge_saved, latest_save, obstacles
 from trainwright.train.plan.quick import choose_settings
 from trainwright.train.plan.survey import Survey
 from trainwright.train.schedule import Pace, total_steps, warmup_steps
@@ -46,35 +42,37 @@ def make_plan(request: Request, machine: Machine) -> Plan:
         return Plan(machine=machine, findings=findings)
     except OSError as error:
         return Plan(machine=machine, findings=(from_os_error(error).finding,))
+    if urls := tuple(misplaced_urls(reading.config)):
+        return Plan(machine=machine, findings=(*urls, *reading.findings))
     is_offline = go_offline_unless_hub_answers(reading.config)
-    survey = Survey(reading.config, reading.unsound)
     if request.model and not reading.unsound:
+        survey = Survey(reading.config, reading.unsound)
         chosen = choose_settings(partial(_read, request, machine), request, survey, machine)
-        if chosen is not None:
-            reading, survey = chosen, Survey(chosen.config, chosen.unsound)
-    survey = _at_resumed_length(request, reading, survey)
-    return replace(_fitted(request, machine, reading, survey), is_offline=is_offline)
+        reading = chosen or reading
+    out = reading.config.out or default_out(request, reading.config)
+    config, survey = _as_begun(replace(reading.config, out=out), reading.unsound)
+    plan = _fitted(request, machine, reading, config, survey)
+    return replace(plan, is_offline=is_offline)
 
 
-def _at_resumed_length(request: Request, reading: Reading, survey: Survey) -> Survey:
-    """A run keeps the length that it began with, even if its examples are now written otherwise."""
-    config = reading.config
-    if config.data.seq_len or not (survey.data and survey.data.task == "finetune"):
-        return survey
-    saved = saved_config(config.out or default_out(request, config))
-    if saved is None or saved.data.seq_len == survey.seq_len:
-        return survey
-    data = replace(config.data, seq_len=saved.data.seq_len)
-    return Survey(replace(config, data=data), reading.unsound)
+def _as_begun(config: Config, unsound: frozenset[str]) -> tuple[Config, Survey]:
+    """A run keeps the length that it began with, and finetuning that cut answers still may."""
+    if saved := saved_config(config.out or ""):
+        data = replace(config.data, seq_len=config.data.seq_len or saved.data.seq_len)
+        config = replace(config, data=data)
+        if (saved.data.overlong, data.overlong) == ("cut", "auto"):  # Format 1 always cut.
+            survey = Survey(cutting := replace(config, data=replace(data, overlong="cut")), unsound)
+            if survey.data and survey.data.task == "finetune":
+                return cutting, survey
+    return config, Survey(config, unsound)
 
 
-def _fitted(request: Request, machine: Machine, reading: Reading, survey: Survey) -> Plan:
-    config, adaptations = _adapted(reading, machine)
-    config = replace(
-        config,
-        data=replace(config.data, seq_len=config.data.seq_len or survey.seq_len),
-        out=config.out or default_out(request, reading.config),
-    )
+def _fitted(
+    request: Request, machine: Machine, reading: Reading, config: Config, survey: Survey
+) -> Plan:
+    config, adaptations = _adapted(config, reading.format, machine)
+    seq_len = config.data.seq_len or survey.seq_len
+    config = replace(config, data=replace(config.data, seq_len=seq_len))
     figures, shape = _figures(config, reading.unsound, survey), survey.shape
     sizer = survey.sizer(config)
     memory = sizer.memory(config, machine) if sizer else None
@@ -94,11 +92,14 @@ def _fitted(request: Request, machine: Machine, reading: Reading, survey: Survey
         remedies=tuple(sizer.remedies(config, machine)) if sizer and is_short else (),
         resumes_from=latest_save(config),
     )
-    is_complete = not (reading.unsound or survey.problems)
-    in_the_way = () if machine.is_elsewhere else obstacles(config, is_complete=is_complete)
+    in_the_way = [] if machine.is_elsewhere else list(obstacles(config))
+    if not (machine.is_elsewhere or reading.unsound or survey.problems):  # No stand-in compares.
+        in_the_way += judge_saved(config, survey.identity, figures.steps, request.dry_run)
     found = [*survey.problems, *in_the_way, *adaptations, *judge(plan)]
     if not reading.config.out and not plan.resumes_from:
-        found += related_runs(config, batch_follows_ranks=reading.format == "GPT-NeoX")
+        follows_ranks = request.model or reading.format == "GPT-NeoX"
+        may_differ = {"duration", "batch.size"} if follows_ranks else {"duration"}
+        found += related_runs(request, config, may_differ)
     if request.dry_run:
         excused = {*_OF_THIS_MACHINE} - ({"gpu-oom"} if machine.is_elsewhere else set())
         found = [replace(f, severity="warning") if f.cause in excused else f for f in found]
@@ -121,10 +122,10 @@ def _read(request: Request, machine: Machine, settings: Tree) -> Reading:
     )
 
 
-def _adapted(reading: Reading, machine: Machine) -> tuple[Config, list[Finding]]:
+def _adapted(config: Config, format: Format, machine: Machine) -> tuple[Config, list[Finding]]:
     """An imported config was written for other machines. Ours means what it says."""
-    config, findings = reading.config, []
-    if reading.format == "trainwright" or machine.is_elsewhere:
+    findings = []
+    if format == "trainwright" or machine.is_elsewhere:
         return config, []
     if config.precision.dtype in ("bf16", "fp16") and not machine.gpu:
         summary = f"there is no GPU, so fp32 stands in for {config.precision.dtype}"

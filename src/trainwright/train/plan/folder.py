@@ -5,12 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainwright.train.checkpoint.state import is_free
+from trainwright.findings import Finding
+from trainwright.train.checkpoint.state import RunState, changed_keys, is_free, is_reread
 from trainwright.train.config import Config
 from trainwright.train.config.codec import encode
+from trainwright.train.config.keys import notice
+from trainwright.train.config.locations import saved_state
+from trainwright.train.config.secrets import without_secrets
 from trainwright.train.plan.model import Request
 
 _RUNS = Path("trainwright-runs")
@@ -39,16 +46,54 @@ _FIRST_DEFAULTS = {"data.overlong": "cut"}
 
 
 def default_out(request: Request, config: Config) -> str:
-    name = config.name or (Path(request.files[0]).stem if request.files else request.model) or ""
-    label = re.sub(r"[^\w.-]+", "-", Path(name).name)[:60].lstrip(".-") or "run"
-    return str(_RUNS / f"{label}-{digest(config)}")
+    """That of the run which this command began, even if it was then resolved to another name."""
+    own = _RUNS / f"{_label(request, config)}-{digest(config)}"
+    others = {} if saved_state(own) else runs_beside(request, config)
+    return str(next((out for out in others if began(config, out, others[out])), own))
+
+
+def runs_beside(request: Request, config: Config) -> dict[Path, RunState]:
+    """The runs that have begun, of those that this command might name."""
+    pattern = f"{_label(request, config)}-{'[0-9a-f]' * 6}"
+    folders = [Path(config.out)] if config.out else sorted(_RUNS.glob(pattern))
+    return {folder: saved[1] for folder in folders if (saved := saved_state(folder))}
+
+
+def related_runs(request: Request, config: Config, may_differ: set[str]) -> Iterator[Finding]:
+    """The runs beside a new default folder that `config` could continue, if it were told to."""
+    for folder, state in runs_beside(request, replace(config, out=None)).items():
+        if _differences(saved := state.config, config) <= may_differ:
+            summary = (
+                f"this run starts afresh, and {folder} holds the same for {saved.duration} "
+                f"with a batch of {saved.batch.size}"
+            )
+            fix = f"to go on with that one, add --out {shlex.quote(str(folder))}"
+            yield notice(summary, fix, "note")
 
 
 def digest(config: Config) -> str:
-    tree = _hashed(encode(config), encode(config, brief=True))
+    tree = _hashed(*(without_secrets(encode(config, brief=brief)) for brief in (False, True)))
     first = [tree["batch"]["size"], *(tree[name] for name in _WHAT_IS_LEARNED)]
     later = [{name: tree[name]} for name in sorted(tree) if name not in _FIRST_KEYS[""].split()]
     return hashlib.sha256(json.dumps(first + later, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def _label(request: Request, config: Config) -> str:
+    name = config.name or (Path(request.files[0]).stem if request.files else request.model) or ""
+    return re.sub(r"[^\w.-]+", "-", Path(name).name)[:60].lstrip(".-") or "run"
+
+
+def began(config: Config, folder: Path, state: RunState) -> bool:
+    """A saved config always has a length. Its folder is named after it only if it was given."""
+    if not (differences := _differences(saved := state.config, config)):
+        return True
+    is_by_data = config.data.seq_len is None and not folder.name.endswith(digest(saved))
+    return is_by_data and differences == {"data.seq_len"}
+
+
+def _differences(saved: Config, config: Config) -> set[str]:
+    changed = changed_keys(replace(saved, precision=config.precision), config)
+    return {key for key in changed if not is_reread(*changed[key])}
 
 
 def _hashed(value: Any, given: Any, path: str = "") -> Any:

@@ -1,54 +1,54 @@
-"""A run's folder, and what would keep the run from writing there or from resuming."""
+"""What would keep a run from writing to its folder, or from resuming."""
 
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainwright.findings import Finding, Fix, TrainwrightError
 from trainwright.findings.errors import from_os_error
 from trainwright.train.checkpoint.folder import CHECKPOINTS, list_checkpoints
-from trainwright.train.checkpoint.manifest import find_damage
-from trainwright.train.checkpoint.state import STATE, RunState, judge_resume
+from trainwright.train.checkpoint.state import corrected, judge_resume
 from trainwright.train.config import Config
-from trainwright.train.config.keys import notice
-from trainwright.train.config.locations import saved_config
-from trainwright.train.plan.folder import digest
+from trainwright.train.config.locations import saved_state
 from trainwright.train.record.trackers import require_trackers
 
-
-def related_runs(config: Config, *, batch_follows_ranks: bool) -> Iterator[Finding]:
-    """The runs beside a new default folder that `config` could continue, if it were told to."""
-    out = Path(config.out or "")
-    for folder in sorted(out.parent.glob(f"{out.name.rpartition('-')[0]}-*")):
-        if (saved := saved_config(str(folder))) is None:
-            continue
-        batch = saved.batch if batch_follows_ranks else config.batch
-        if digest(replace(config, duration=saved.duration, batch=batch)) == digest(saved):
-            summary = (
-                f"this run starts afresh, and {folder} holds the same for {saved.duration} "
-                f"with a batch of {saved.batch.size}"
-            )
-            fix = f"to go on with that one, add --out {shlex.quote(str(folder))}"
-            yield notice(summary, fix, "note")
+if TYPE_CHECKING:
+    from trainwright.train.batches.identity import Identity
 
 
-def obstacles(config: Config, *, is_complete: bool) -> Iterator[Finding]:
-    """Only a config that `is_complete`, with no stand-in, can be compared with a checkpoint's."""
+def obstacles(config: Config) -> Iterator[Finding]:
     for folder in filter(None, (config.out, config.export.path if config.export else None)):
         yield from _unwritable(folder)
-    requirements = [require_trackers, _require_free_export]
-    for require in [*requirements, _require_same_run] if is_complete else requirements:
+    for require in (require_trackers, _require_free_export):
         try:
             require(config)
         except TrainwrightError as error:
             yield error.finding
         except OSError as error:
             yield from_os_error(error, "read").finding
+
+
+def judge_saved(
+    config: Config, identity: Identity | None, steps: int | None, is_dry: bool
+) -> Iterator[Finding]:
+    """The ranks judge again, with every checksum, and give the warnings of a real run."""
+    if not (identity and (saved := saved_state(config.out or ""))):
+        return
+    checkpoint, state = saved
+    try:
+        change = judge_resume(state, config, checkpoint)
+        correction = identity.check(state.data)
+    except TrainwrightError as error:
+        yield error.finding
+        return
+    if is_dry and change:
+        yield change
+    if is_dry and correction:
+        yield corrected(correction, state.step, steps)
 
 
 def latest_save(config: Config) -> Path | None:
@@ -78,10 +78,3 @@ def _require_free_export(config: Config) -> None:
         from trainwright.train.export import replaceable_files
 
         replaceable_files(folder, out / CHECKPOINTS)
-
-
-def _require_same_run(config: Config) -> None:
-    """The ranks judge again, with every checksum."""
-    checkpoint = latest_save(config)
-    if checkpoint and not find_damage(checkpoint, lambda names: {STATE}.intersection(names)):
-        judge_resume(RunState.read(checkpoint), config, checkpoint)

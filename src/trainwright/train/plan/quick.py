@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import product
 
-from trainwright.train.config.locations import saved_config
 from trainwright.train.config.read import Reading
 from trainwright.train.config.trees import Tree
-from trainwright.train.plan.folder import default_out
+from trainwright.train.plan.folder import began, runs_beside
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.model import DataFigures, Request, Shape
+from trainwright.train.plan.model import Request, Shape
 from trainwright.train.plan.survey import Survey
 
 # The share of a device that a run may take. The rest of the host's is for all but tensors.
 _OF_A_GPU, _OF_THE_HOST = 0.95, 0.8
+_SAVE_EVERY = 250
 
 
 def choose_settings(
@@ -22,37 +23,58 @@ def choose_settings(
 ) -> Reading | None:
     """`read` lays the user's overrides over settings. None if too little is known to choose."""
     shape, data = survey.shape, survey.data
-    if shape is None or data is None:
+    if shape is None:
         return None
-    options = []
-    for saving in _savings(machine):
-        is_adapter = read(saving).config.model.lora is not None
-        options.append(read(saving | _settings(shape, data, machine, is_adapter=is_adapter)))
-    # A run that has begun stays an adapter's or not, on whatever card it goes on.
-    options = [option for option in options if _has_begun(option, request)] or options
+    is_finetuning = data is None or data.task == "finetune"
+    runs = runs_beside(request, read({}).config)
+
+    def options_for(samples: int, ranks: int) -> list[Reading]:
+        options = []
+        for saving in _savings(machine):
+            is_adapter = read(saving).config.model.lora is not None
+            settings = _settings(shape, samples, ranks, is_finetuning, is_adapter)
+            options.append(read(saving | settings))
+        return options
+
+    def has_begun(option: Reading) -> bool:
+        config = option.config
+        if config.out:  # Its run may go on with changes, which are judged later.
+            saved = [(run.config.model.lora, run.config.batch.size) for run in runs.values()]
+            return (config.model.lora, config.batch.size) in saved
+        return any(began(config, *run) for run in runs.items())
+
+    # A run that has begun keeps its settings, on whatever cards it goes on and however its samples
+    # are now counted. It shuffled data that is at hand as one block, of all that it counted.
+    counts = [data.samples] if data else []
+    counts += [run.data["block_size"] for run in runs.values()]
+    bases = dict.fromkeys(product(counts, (machine.ranks, 1)) if runs else ())
+    begun = (list(filter(has_begun, options_for(*basis))) for basis in bases)
+    options = next(filter(None, begun), data and options_for(data.samples, machine.ranks))
+    if not options:
+        return None
     sizer, share = survey.sizer(options[0].config), _OF_A_GPU if machine.gpu else _OF_THE_HOST
     assert sizer
     fitting = (option for option in options[:-1] if sizer.fits(option.config, machine, share))
     return next(fitting, options[-1])
 
 
-def _has_begun(option: Reading, request: Request) -> bool:
-    config = option.config
-    saved = saved_config(config.out or default_out(request, config))
-    return saved is not None and saved.model.lora == config.model.lora
-
-
-def _settings(shape: Shape, data: DataFigures, machine: Machine, *, is_adapter: bool) -> Tree:
-    is_finetuning = data.task == "finetune"
+def _settings(
+    shape: Shape, samples: int, ranks: int, is_finetuning: bool, is_adapter: bool
+) -> Tree:
+    """Default folders are named after these, so a change has to keep finding users' runs."""
     lr = min(_learning_rate(shape.parameters) * (4 if is_adapter else 1), 5e-4)
+    batch, epochs = max(_batch_size(samples), ranks), _epochs(samples) if is_finetuning else 1
+    steps = epochs * math.ceil(samples / batch)
+    # Even a short run ends with two checkpoints, so that damage to one has a fallback.
+    halfway = [steps // 2] if 1 < steps <= _SAVE_EVERY else []
     return {
         "data": {"drop_last": False},
-        "batch": max(_batch_size(data.samples), machine.ranks),
-        "duration": f"{_epochs(data.samples) if is_finetuning else 1} epochs",
+        "batch": batch,
+        "duration": f"{epochs} epochs",
         "optimizer": {"lr": float(f"{lr:.1g}"), "weight_decay": 0.01},
         "schedule": {"warmup": "5%"},
         "evaluation": {"every": "20%", "answers": 3 if is_finetuning else 0},
-        "checkpoints": {"every": "250 steps", "keep": 1},
+        "checkpoints": {"every": f"{_SAVE_EVERY} steps", "at": halfway},
     }
 
 

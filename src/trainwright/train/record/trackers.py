@@ -44,7 +44,7 @@ class WandB:
         import wandb
 
         memo = out / ".wandb-run"
-        defaults = {"name": config.name, "dir": out, "config": _shareable(config)}
+        defaults = {"name": config.name, "dir": out, "config": to_dict(config)}
         if resumed is not None and memo.exists():
             defaults |= {"id": memo.read_text(), "resume": "allow"}
         self._run = wandb.init(**{**defaults, **options})
@@ -134,9 +134,3 @@ class Trackers:
                 del self._open[name]
                 summary = f"logging to {name} has stopped, and metrics.jsonl goes on: {error}"
                 self._warn(Finding("remote-unreachable", summary, severity="warning"))
-
-
-def _shareable(config: Config) -> dict[str, Any]:
-    """The settings to compare runs by. Those of data, tokenizer and trackers may hold a token."""
-    private = ("data", "tokenizer", "log")
-    return {key: value for key, value in to_dict(config).items() if key not in private}
