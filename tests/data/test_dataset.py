@@ -155,6 +155,26 @@ def test_batching_methods(method, lanes, two_streams):
     assert ids(islice(datasets[1], 4)) == batches[1, 3].tolist()
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (64, 1), (64, 8), (6, 2), (128, 4)])
+@pytest.mark.parametrize(("share", "counts"), [(0.25, {16}), (0.1, {6, 7})])
+def test_each_stratified_batch_has_the_streams_shares(
+    share, counts, lanes, ranks, shuffle, two_streams
+):
+    streams = two_streams({"proportion": 1 - share}, {"proportion": share})
+    options = {"batching_method": "stratified", "shuffle": shuffle, "num_canonical_nodes": lanes}
+    datasets = on_ranks(ranks, streams=streams, epoch_size=12800, batch_size=64 // ranks, **options)
+    first, second = (np.array(global_batches(datasets, 64)) >= 1000 for _ in range(2))
+    assert {*first.sum(axis=1), *second.sum(axis=1)} == counts
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_stratified_batches_repeat_without_a_shuffle(lanes, two_streams):
+    options = {"batching_method": "stratified", "num_canonical_nodes": lanes}
+    dataset = StreamingDataset(streams=two_streams(), batch_size=10, **options)
+    assert ids(dataset) == ids(dataset)
+
+
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [

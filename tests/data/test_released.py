@@ -14,6 +14,7 @@ from trainwright.tokens.tokenizer import byte_tokenizer
 
 RELEASED = Path(__file__).parent / "released"
 STATES = json.loads((RELEASED / "states.json").read_text())
+BATCHING_STATES = json.loads((RELEASED / "batching-states.json").read_text())
 DOCUMENTS = [[*text, 256] for text in (b"one", b"two", b"three")]
 
 
@@ -54,3 +55,17 @@ def test_a_state_resumes_into_the_same_samples(name):
     loader.load_state_dict(case["state"])
     assert flat(loader) == case["rest"]
     assert flat(loader) == case["next_epoch"]
+
+
+@pytest.mark.parametrize("name", BATCHING_STATES)
+def test_a_state_of_any_batching_method_resumes_exactly_or_says_so_once(name, caplog):
+    case = BATCHING_STATES[name]
+    options = {"streams": [Stream(**stream) for stream in case["streams"]], **case["options"]}
+    datasets = [StreamingDataset(rank=n, world_size=2, batch_size=4, **options) for n in (0, 1)]
+    for dataset in datasets:
+        dataset.load_state_dict(case["state"])
+    rest, next_epoch = ([ids(dataset) for dataset in datasets] for _ in range(2))
+    is_corrected = name.startswith("stratified") and name != "stratified, shuffled, 1"
+    assert caplog.text.count("has been corrected") == is_corrected
+    assert len(flat(rest)) == 2 * len(datasets[0]) - case["state"]["sample_in_epoch"]
+    assert is_corrected or (rest, next_epoch) == (case["rest"], case["next_epoch"])

@@ -38,7 +38,7 @@ class Destination:
         if self._index not in _names(self.folder):
             return None
         index = Remote(self.folder) / self._index
-        return index.stamp() or index.size()
+        return index.stamp() or index.read(b"".join)
 
     def require_free(self) -> None:
         names = _names(self.folder)

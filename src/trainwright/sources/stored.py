@@ -100,9 +100,17 @@ def described(path: str) -> Iterator[tuple[Path, Remote | None]]:
     with TemporaryDirectory() as scratch:
         folder, remote = Path(scratch), Remote(path)
         (remote / INDEX).download(folder / INDEX)
-        with suppress(TrainwrightError):
-            (remote / MDS_SIDE_FILE).download(folder / MDS_SIDE_FILE)
+        fetch_side_file(remote, folder)
         yield folder, remote
+
+
+def fetch_side_file(dataset: Remote, folder: Path) -> None:
+    """Other tools write none, and a bucket may answer for a missing file with a refusal."""
+    try:
+        (dataset / MDS_SIDE_FILE).download(folder / MDS_SIDE_FILE)
+    except TrainwrightError as error:
+        if error.finding.cause not in ("file-not-found", "permission-denied"):
+            raise
 
 
 def _below(path: Path, split: str | None) -> list[Stored]:

@@ -19,6 +19,7 @@ import pytest
 import zstandard
 
 from tests.train.batches.support import examples_of, make_config, take
+from trainwright.prepare import Recipe, prepare
 from trainwright.tokens.example import IGNORE
 from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
@@ -150,6 +151,31 @@ def test_train_uses_or_accounts_for_every_word(tmp_path, tokenizer, task, seed):
 
     assert sorted(inputs) == sorted(planted.words["train"])
     assert sorted(targets) == sorted(word for word in inputs if word.startswith("<t"))
+    assert sorted(evaluated) == sorted(planted.words["validation"])
+    assert count(left_out, "files") == planted.files["test"] + planted.files["unknown"]
+    assert count(left_out, "'note'") == planted.notes["train"] + planted.notes["validation"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {},
+        {"tokenizer": "bytes", "concat_tokens": SEQ_LEN},
+        {"tokenizer": "bytes", "format": "megatron"},
+    ],
+    ids=["text", "tokens", "megatron"],
+)
+def test_so_do_prepare_and_then_train(tmp_path, tokenizer, stored, seed):
+    planted = Planted(random.Random(seed))
+    source, out = planted.source(tmp_path / "corpus", "pretrain"), tmp_path / "out"
+    recipe = Recipe([source], out, splits=["train", "val"], workers=1, **stored)
+
+    left_out = prepare(recipe, show_progress=False).left_out
+    config = make_config(out, holdout="auto", drop_last=False, seq_len=SEQ_LEN)
+    inputs, _, evaluated = seen(config, tokenizer)
+
+    assert sorted(inputs) == sorted(planted.words["train"])
     assert sorted(evaluated) == sorted(planted.words["validation"])
     assert count(left_out, "files") == planted.files["test"] + planted.files["unknown"]
     assert count(left_out, "'note'") == planted.notes["train"] + planted.notes["validation"]

@@ -4,6 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from tests.data.support import web_server
 from tests.train.batches.support import (
     examples_of,
     global_batches,
@@ -15,6 +16,7 @@ from trainwright.data import MDSWriter
 from trainwright.data.formats.megatron import MegatronWriter
 from trainwright.findings import TrainwrightError
 from trainwright.prepare import Recipe, prepare
+from trainwright.storage import throttling
 from trainwright.tokens.example import IGNORE
 from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.batches import describe
@@ -308,6 +310,17 @@ def test_what_prepare_wrote_is_found_and_another_tokenizer_is_refused(tmp_path, 
     for source in [out] + [{"remote": out, "split": "val"}] * (stored == "mds"):
         with pytest.raises(TrainwrightError, match=r"(?s)with bytes.*accept_other_tokenizer"):
             describe(make_config(source), other)
+
+
+def test_a_side_file_that_cannot_be_fetched_is_not_taken_for_none(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(throttling, "PAUSES", 0)
+    write_mds(tmp_path / "mds", numbered_rows(4))
+    with web_server(tmp_path) as server:
+        config = make_config({"remote": f"{server.url}/mds", "path": str(tmp_path / "cache")})
+        server.faults["trainwright.meta"] = [503]
+        with pytest.raises(TrainwrightError, match=r"trainwright\.meta"):
+            describe(config, tokenizer)
+        assert describe(config, tokenizer).samples == 4
 
 
 @pytest.mark.parametrize("key", [{"part": [0, 0.5]}, {"preprocess": {"text": "body"}}])

@@ -159,7 +159,7 @@ def _checked_image(value: Any) -> Any:
 
 
 def _encode_pixels(image: Any) -> bytes:
-    """MDS has no place for a palette or a clear colour. They go last, where streaming never looks."""
+    """MDS has no place for a palette or a clear colour. They go last, and streaming skips them."""
     mode, colours = _checked_image(image).mode.encode(), {}
     parts = [struct.pack("<3I", *image.size, len(mode)), mode, image.tobytes()]
     if image.palette and image.mode in ("P", "PA"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -13,10 +12,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from trainwright.data.formats.megatron import megatron_prefix
-from trainwright.findings import TrainwrightError
 from trainwright.findings.text import format_list
 from trainwright.sources.left_out import Account, LeftOut
-from trainwright.sources.stored import MDS_SIDE_FILE
+from trainwright.sources.stored import fetch_side_file
 from trainwright.storage.errors import invalid
 from trainwright.storage.location import normalize
 from trainwright.storage.remote import Remote
@@ -119,11 +117,9 @@ def _require_same_tokenizer(source: Source, tokenizer: PreTrainedTokenizerBase) 
 
 
 def _provenance(source: Source) -> Provenance | None:
-    place = Remote(normalize(source.remote or source.path or ""), retries=0)
+    place = Remote(normalize(source.remote or source.path or ""))
     with TemporaryDirectory() as folder:
-        with suppress(TrainwrightError):  # Other tools write none.
-            side_file = (place / source.split if source.split else place) / MDS_SIDE_FILE
-            side_file.download(Path(folder, MDS_SIDE_FILE))
+        fetch_side_file(place / source.split if source.split else place, Path(folder))
         return read_provenance(folder)
 
 
