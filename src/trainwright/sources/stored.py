@@ -109,7 +109,8 @@ def fetch_side_file(dataset: Remote, folder: Path) -> None:
     try:
         (dataset / MDS_SIDE_FILE).download(folder / MDS_SIDE_FILE)
     except TrainwrightError as error:
-        if error.finding.cause not in ("file-not-found", "permission-denied"):
+        is_absent = error.finding.cause in ("file-not-found", "permission-denied")
+        if dataset.has_answered and not is_absent:  # Offline, a cache's index has stood in.
             raise
 
 

@@ -110,6 +110,10 @@ class Remote:
         names = self._ask(lambda store: store.below(self.url))
         return sorted(filter(os.path.basename, names))
 
+    @property
+    def has_answered(self) -> bool:
+        return self._host in _hosts_heard
+
     def _pieces(self) -> Iterator[bytes]:
         with self._store() as store:
             for piece in store.read(self.url):
@@ -136,7 +140,7 @@ class Remote:
             try:
                 return attempt()
             except (_ConnectionFailedError, _NoCredentialsError, CorruptDataError) as error:
-                is_outage = isinstance(error, UnreachableError) and self._host in _hosts_heard
+                is_outage = isinstance(error, UnreachableError) and self.has_answered
                 patience = throttling.PAUSES if is_outage and self._host and self.retries else 0
                 if failures >= max(self.retries, patience):
                     raise
