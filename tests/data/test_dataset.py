@@ -111,7 +111,7 @@ def test_a_state_that_means_other_samples_is_refused(hundred):
     with fails("checkpoint-mismatch", "mosaicml-streaming", "set_epoch(3)"):
         dataset.load_state_dict(theirs)
     with fails("checkpoint-mismatch", "upgrade"):
-        dataset.load_state_dict({**state, "version": 2})
+        dataset.load_state_dict({**state, "version": 3})
     with fails("checkpoint-mismatch", "epoch_size"):
         StreamingDataset(local=hundred, epoch_size=50).load_state_dict(state)
     for nonsense in ({}, None):

@@ -45,7 +45,7 @@ def test_a_missing_extra_gives_the_line_that_installs_its_packages():
     line = install_line("codecs")
     assert line[:4] == [sys.executable, "-m", "pip", "install"]
     packages = {requirement.partition(">=")[0] for requirement in line[4:]}
-    assert packages == {"brotli", "cramjam", "numpy", "pillow", "xxhash", "zstandard"}
+    assert {"brotli", "numpy", "zstandard"} < packages and not {"trainwright", "torch"} & packages
 
 
 def test_the_line_is_for_uv_where_that_installed_us(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_ranks_and_restarts_add_to_one_file_of_output(tmp_path):
     (tmp_path / "out.txt").write_text("an earlier run\n")
     body = """
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-        print(attempt + str(RANK))
+        os.write(1, f"{attempt}{RANK} ".encode())
         ready(f"printed{attempt}{RANK}")
         after(f"printed{attempt}1"), after(f"printed{attempt}2")
         if (attempt, RANK) == ("0", 0):

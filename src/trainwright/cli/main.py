@@ -79,7 +79,7 @@ def _run(words: list[str]) -> int:
     if name == "--version":
         print(f"trainwright {__version__}")
         return 0
-    args = argparse.Namespace()
+    args = argparse.Namespace(json="--json" in arguments and name != "run")
     try:
         args = parse(name, arguments)
         return int(args.main(args))

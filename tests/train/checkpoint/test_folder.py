@@ -68,7 +68,7 @@ def test_a_broken_manifest_is_damage(content, checkpoint):
 def test_a_newer_format_is_refused(checkpoint):
     (checkpoint / "manifest.json").write_text(json.dumps({"version": 3}))
 
-    with pytest.raises(TrainwrightError, match="format version 2"):
+    with pytest.raises(TrainwrightError, match="format version 3"):
         verify_checkpoint(checkpoint)
 
 

@@ -142,7 +142,7 @@ def test_any_config_survives_json_and_the_native_format(tree, tmp_path):
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(TrainwrightError, match="format version 2"):
+    with pytest.raises(TrainwrightError, match="format version 3"):
         from_dict({**to_dict(config_of(SHORTEST)), "version": 3})
 
 

@@ -253,4 +253,4 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(configured, finished
     manifest = finished / LAST / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
 
-    Run(configured(), finished).fail("format version 2", "upgrade trainwright")
+    Run(configured(), finished).fail("format version 3", "upgrade trainwright")

@@ -59,7 +59,7 @@ def _encoding(sample: bytes, told: str | None, may_guess: bool) -> str:
     # Pages of English would drown a Czech line.
     telling = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
     guesses = chardet.detect_all(
-        sample if is_wide or told else telling,
+        sample[:_BLOCK] if is_wide else sample if told else telling,
         ignore_threshold=True,
         include_encodings=_CANDIDATES,
         compat_names=False,

@@ -53,7 +53,8 @@ def choose_settings(
     if not options:
         return None
     sizer, share = survey.sizer(options[0].config), _OF_A_GPU if machine.gpu else _OF_THE_HOST
-    assert sizer
+    if sizer is None:  # The data is refused by itself, and only its run's settings allow it.
+        return options[0]
     fitting = (option for option in options[:-1] if sizer.fits(option.config, machine, share))
     return next(fitting, options[-1])
 
