@@ -160,7 +160,8 @@ def _checked_image(value: Any) -> Any:
 
 def _encode_pixels(image: Any) -> bytes:
     """MDS has no place for a palette or a clear colour. They go last, and streaming skips them."""
-    mode, colours = _checked_image(image).mode.encode(), {}
+    mode = _checked_image(image).mode.encode()
+    colours: dict[str, Any] = {}
     parts = [struct.pack("<3I", *image.size, len(mode)), mode, image.tobytes()]
     if image.palette and image.mode in ("P", "PA"):
         colours["palette"] = image.getpalette(image.palette.mode), image.palette.mode

@@ -106,7 +106,8 @@ class BatchedOrder:
             schedule = EpochOrder([[1]] * len(counts), self._epoch, own, counts)
             follows = positions % rule.schedules == number
             turns[follows] = schedule.places(turns[follows])
-        return turns * rule.turn_size + offsets
+        places: Ints = turns * rule.turn_size + offsets
+        return places
 
     def _by_columns(self, positions: Ints) -> Ints:
         """The same, where one batch has too few positions in a column to hold the shares there.
@@ -148,4 +149,5 @@ def _card(batch: Ints, batches: int, column: Ints, columns: int, slot: Ints) -> 
     periods = slot * shared + (batch - column) % shared
     inverse = pow(columns // shared, -1, batches // shared)
     row = (batch - column - periods) // shared * inverse % (batches // shared)
-    return periods * period + row * columns + column
+    card: Ints = periods * period + row * columns + column
+    return card

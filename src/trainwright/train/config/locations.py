@@ -33,7 +33,8 @@ def with_home_expanded(config: Config) -> Config:
         for tracker, options in config.log.trackers.items()
     }
     return replace(
-        paths(config, "out"),
+        config,
+        out=config.out and expanded(config.out),
         model=replace(model, lora=paths(model.lora, "adapter")),
         export=paths(config.export, "path"),
         log=replace(config.log, trackers=trackers),
