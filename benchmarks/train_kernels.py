@@ -12,11 +12,11 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from trial_support import HAS_GPU, parser, report
 
-from trainwright.train.kernels.attention import Attention, Documents, Window, attend
-from trainwright.train.kernels.functions import functions_for
-from trainwright.train.kernels.layers import follow_autocast
-from trainwright.train.kernels.varlen import kernels_for
-from trainwright.train.kernels.vocabulary import CPU_CHUNK, GPU_CHUNK, head_cross_entropy
+from trainwright.models.kernels.attention import Attention, Documents, Window, attend
+from trainwright.models.kernels.functions import functions_for
+from trainwright.models.kernels.layers import follow_autocast
+from trainwright.models.kernels.varlen import kernels_for
+from trainwright.models.kernels.vocabulary import CPU_CHUNK, GPU_CHUNK, head_cross_entropy
 
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float32

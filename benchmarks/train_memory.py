@@ -11,13 +11,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from trial_support import HAS_GPU, parser, report, share_one_gpu
 
+from trainwright.config import from_dict
 from trainwright.launch.environment import free_port
-from trainwright.train.config import from_dict
-from trainwright.train.engine.selftest import sample_batch
-from trainwright.train.engine.trainer import Trainer
+from trainwright.train.mesh import World
 from trainwright.train.plan import Machine
 from trainwright.train.plan.survey import Survey
-from trainwright.train.world import World
+from trainwright.train.selftest import sample_batch
+from trainwright.train.trainer import Trainer
 
 ARCHITECTURES = ("llama", "gpt2", "mixtral")
 RUNS = {
@@ -135,7 +135,7 @@ def measure_apart(context, config, ranks):
 def rows(sizes):
     context = get_context("forkserver")
     modules = [f"transformers.models.{name}.modeling_{name}" for name in ARCHITECTURES]
-    context.set_forkserver_preload(["trainwright.train.engine.trainer", "peft", *modules])
+    context.set_forkserver_preload(["trainwright.train.trainer", "peft", *modules])
     for architecture, run in product(ARCHITECTURES, RUNS):
         config, ranks = configure(architecture, run, sizes)
         memory = predict(config, ranks)

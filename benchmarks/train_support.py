@@ -24,7 +24,7 @@ from trial_support import HAS_GPU, LR, parser, report
 
 from trainwright.tokens.example import Example
 from trainwright.train.batches.batch import collate
-from trainwright.train.engine.flops import Flops, Peak
+from trainwright.train.flops import Flops, Peak
 
 SHAPES = {  # Llamas with a tied head: the vocabulary, width, MLP's width, layers and heads.
     "toy": (512, 64, 128, 2, 2, 1),

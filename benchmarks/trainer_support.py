@@ -14,7 +14,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from trial_support import HAS_GPU, LR
 
-from trainwright.train.kernels.vocabulary import CPU_CHUNK, GPU_CHUNK, head_cross_entropy
+from trainwright.models.kernels.vocabulary import CPU_CHUNK, GPU_CHUNK, head_cross_entropy
 
 HAS_FLASH_ATTN = HAS_GPU and find_spec("flash_attn") is not None
 

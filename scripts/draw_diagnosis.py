@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainwright.findings import Report
-from trainwright.findings.render import coloured, render
+from trainwright.findings.report import coloured, render
 
 REPOSITORY = Path(__file__).parents[1]
 WIDTH = 88

@@ -7,11 +7,11 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from tests.config.samples import FOUNDRY, NEOX
 from tests.support import REPOSITORY, trainwright
 from tests.train.batches.support import CHAT_TEMPLATE, byte_tokenizer, chat, write_jsonl
-from tests.train.config.samples import FOUNDRY, NEOX
 from trainwright.cli.main import main, parse
-from trainwright.train.config.read import read_config
+from trainwright.config.read import read_config
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 ALL_PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trainwright.check import PlannedJob, check
 from trainwright.findings import Platform
-from trainwright.findings.render import render
+from trainwright.findings.report import render
 from trainwright.host import Host
 from trainwright.host.disks import Disk
 from trainwright.host.gpus import Driver, Gpu, Link

@@ -86,7 +86,7 @@ def test_never_imports_torch():
 
 @pytest.mark.parametrize(
     ("typed", "read"),
-    [("1e9", "953.7 MiB"), ("1GB", "953.7 MiB"), ("1g", "1 GiB"), ("1.5 GiB", "1.5 GiB")],
+    [("1e9", "953.7 MiB"), ("1GB", "1 GiB"), ("1g", "1 GiB"), ("1.5 GiB", "1.5 GiB")],
 )
 def test_sizes_as_people_type_them(typed, read, capsys):
     main(["check", "--json", "--workers", "999999", "--batch-bytes", typed])

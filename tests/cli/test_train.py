@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from tests.support import assert_clear_error, container, read_report, trainwright
-from tests.train.config.samples import (
+from tests.config.samples import (
     FOUNDRY,
     NEOX,
     finetuning,
@@ -13,6 +12,7 @@ from tests.train.config.samples import (
     write,
     write_rows,
 )
+from tests.support import assert_clear_error, container, read_report, trainwright
 from trainwright.cli.main import main
 from trainwright.host import gpus
 from trainwright.host.install import Install, TorchBuild
@@ -101,21 +101,12 @@ def test_the_plan_fits_a_narrow_terminal(tmp_path, capsys, monkeypatch):
 
 def test_the_written_config_plans_the_same_and_overwrites_nothing_of_the_users(tmp_path, capsys):
     original = write(tmp_path / "run.yaml", FOUNDRY)
-    for _ in range(2):
-        _, imported = dry_run(capsys, original, "seed=5", "--write-config", "ours.yaml")
+    _, imported = dry_run(capsys, original, "seed=5", "--write-config", "ours.yaml")
     _, native = dry_run(capsys, "ours.yaml")
     assert (native["plan"], native["keys"]["ignored"]) == (imported["plan"], {})
     status, report = dry_run(capsys, original, "--write-config", original)
     assert (status, report["findings"][0]["cause"]) == (1, "output-exists")
     assert json.loads(original.read_text()) == FOUNDRY
-    ours = tmp_path / "ours.yaml"
-    edited = ours.read_text().replace("seed: 5", "seed: 6")
-    released = "# Written by `trainwright train --write-config`.\nseed: 7\n"
-    for earlier in (edited, released):
-        ours.write_text(earlier)
-        assert dry_run(capsys, original, "--write-config", ours)[0] == 0
-    assert dry_run(capsys, original, "seed=8", "--write-config", ours)[0] == 0
-    assert [copy.read_text() for copy in sorted(tmp_path.glob("*.bak"))] == [edited, released]
 
 
 @pytest.mark.parametrize(

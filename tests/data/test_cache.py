@@ -18,7 +18,7 @@ from tests.data.support import (
     write_numbers,
 )
 from trainwright.data import Stream, StreamingDataset
-from trainwright.data.storage.cache import CacheLimit
+from trainwright.data.shard import CacheLimit
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

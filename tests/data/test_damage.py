@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.data.support import edited_index, fails, flip_byte, ids, shard_files, write_numbers
-from trainwright.data import StreamingDataset
+from trainwright.data import StreamingDataset, shard
 from trainwright.data.formats.compression import Compression
 from trainwright.data.formats.index import read_index
 from trainwright.data.formats.mds import verify_shard
-from trainwright.data.storage import shard
 
 EVERY = list(range(100))
 DAMAGES = {

@@ -13,7 +13,7 @@ from tests.data.canonical import as_text
 from tests.data.support import edited_index, fails, ids, shard_files, write_numbers
 from tests.data.values import COLUMNS, COMPRESSIONS, DTYPES, IMAGE, READ_BACK, VALUES
 from trainwright.data import MDSWriter, StreamingDataset
-from trainwright.data.formats.columns import get_columns
+from trainwright.data.formats.encodings import get_columns
 from trainwright.data.formats.index import read_index
 from trainwright.data.formats.mds import verify_shard
 from trainwright.data.formats.megatron import MegatronWriter

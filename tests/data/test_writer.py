@@ -6,8 +6,8 @@ import pytest
 
 from tests.data.support import fails, flip_byte, ids, shard_files, write_numbers
 from trainwright.data import MDSWriter, StreamingDataset, merge_index
-from trainwright.data.arguments import parse_bytes, parse_count, whole_number
 from trainwright.data.formats.index import read_index
+from trainwright.storage.sizes import parse_bytes, parse_count, whole_number
 
 
 def write(out, count=50, **options):

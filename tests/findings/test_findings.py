@@ -8,7 +8,7 @@ import pytest
 from tests.support import REPOSITORY
 from trainwright.findings import Evidence, Finding, Fix, Report, TrainwrightError
 from trainwright.findings.errors import require_extra
-from trainwright.findings.render import render
+from trainwright.findings.report import render
 from trainwright.findings.text import format_bytes, format_ranks, printable
 
 LONG_COMMAND = "docker run " + "--ulimit nofile=65536:65536 " * 5 + "..."

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from tests.sources.test_records import tarred, zipped
 from trainwright.findings import TrainwrightError
 from trainwright.sources.left_out import Account, LeftOut
-from trainwright.sources.records import tables
+from trainwright.sources.records import csv as tables
 from trainwright.sources.records.model import BadRecord, Reading, Record
 from trainwright.sources.records.reader import reported, scan
 

@@ -3,8 +3,8 @@
 import json
 from pydoc_data.topics import topics
 
+from tests.config.samples import write_rows
 from tests.support import container, findings_on, read_report, trainwright
-from tests.train.config.samples import write_rows
 from trainwright.prepare import Recipe, prepare
 
 MODEL = """

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainwright.tokens.example import IGNORE
-from trainwright.train.batches.account import left_out
+from trainwright.train.batches.description import left_out
 from trainwright.train.batches.splits import Splits
 
 WORD = re.compile(r"w\d{7}w")

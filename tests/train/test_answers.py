@@ -10,10 +10,10 @@ from tests.train.batches.support import (
     pairs,
     write_jsonl,
 )
+from trainwright.train.answers import generate
 from trainwright.train.batches.feed import Feed
 from trainwright.train.batches.questions import Question
-from trainwright.train.engine.answers import generate
-from trainwright.train.record.samples import answers_before, show, write_samples
+from trainwright.train.record import answers_before, show, write_samples
 
 EOS, END_OF_TURN = 256, 258
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.train.config.samples import FOUNDRY, NEOX, finetuning, write, write_rows
+from tests.config.samples import FOUNDRY, NEOX, finetuning, write, write_rows
 from tests.train.engine import tiny
 from trainwright.cli.main import main
 

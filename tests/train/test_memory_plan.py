@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from tests.train.config.samples import notices, write
+from tests.config.samples import notices, write
 from trainwright.cli.main import main
-from trainwright.train.plan import Machine, Request, make_plan, rehearsal
+from trainwright.train.plan import Machine, Request, make_plan
+from trainwright.train.plan import trace as rehearsal
 
 GIB = 1 << 30
 LLAMA_8B = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.train.config.samples import (
+from tests.config.samples import (
     FOUNDRY,
     NEOX,
     errors,
@@ -19,15 +19,15 @@ from tests.train.config.samples import (
     write,
     write_rows,
 )
+from trainwright.checkpoints.save import Saver
+from trainwright.checkpoints.state import STATE, RunState
 from trainwright.findings import TrainwrightError
 from trainwright.host.gpus import Gpu
+from trainwright.tokens.tokenizer import open_tokenizer
 from trainwright.train.batches.feed import Feed
-from trainwright.train.checkpoint.save import Saver
-from trainwright.train.checkpoint.state import STATE, RunState
-from trainwright.train.config.tokenizer import open_tokenizer
+from trainwright.train.mesh import World
 from trainwright.train.plan import Machine, Request, make_plan, text
-from trainwright.train.plan.model import Figures
-from trainwright.train.world import World
+from trainwright.train.plan.types import Figures
 
 GIB = 1 << 30
 WIDTH, LAYERS, VOCABULARY, POSITIONS = 32, 2, 320, 64

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from trainwright.train.config import from_dict
+from trainwright.config import from_dict
 from trainwright.train.schedule import Pace, Timeline, total_steps, warmup_steps
 
 PACE = Pace(steps_per_epoch=100, samples_per_step=8, tokens_per_step=1000)

@@ -14,9 +14,9 @@ from tests.support import trainwright
 from tests.train.engine import tiny
 from tests.train.engine.ranks import metrics
 from trainwright.cli.main import main
+from trainwright.config import load, save, to_dict
+from trainwright.config.stored import without_secrets
 from trainwright.findings.secrets import _given
-from trainwright.train.config import load, save, to_dict
-from trainwright.train.config.secrets import without_secrets
 from trainwright.train.plan.folder import digest
 
 ROWS = "".join(json.dumps({"prompt": f"{n}?", "response": f"{n}!"}) + "\n" for n in range(8))
@@ -85,6 +85,7 @@ def test_a_run_leaves_no_secret_and_resumes_with_rotated_ones(
         said += ended.stdout + ended.stderr
         assert ended.returncode == 0, said
     for flags in (["--json"], []):
+        Path("written.yaml").unlink(missing_ok=True)
         assert main(["train", str(file), "--write-config", "written.yaml", *flags]) == 0
     said += "".join(capsys.readouterr())
 

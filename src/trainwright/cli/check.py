@@ -11,7 +11,6 @@ Exits with 1 if it finds an error, and with 0 if it finds only warnings or nothi
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
@@ -19,13 +18,13 @@ from trainwright.check import PlannedJob, check, summary
 from trainwright.cli.flags import Parser, positive_int, whole_number
 from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Report, TrainwrightError
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 from trainwright.host import Host, read_host
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.launch.arguments import job_from
 from trainwright.launch.layout import layout_from
+from trainwright.storage.sizes import parse_bytes
 
-_SIZE = re.compile(r"(\d[\d_]{0,20}(?:\.\d+)?(?:e\+?\d{1,2})?) ?(?:([kmgt])(ib?|b)?|b)?", re.I)
 # All of `run`'s flags are accepted, so that its command line can be reused. These ones matter.
 _LAUNCH_HELP = {
     "run_dir": "for the probe's logs",
@@ -98,9 +97,7 @@ def _print(report: Report, host: Host, args: argparse.Namespace) -> None:
 
 
 def _size(text: str) -> int:
-    """`32MB` counts in thousands; `32MiB`, and `32m` as in Docker, in 1,024s."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise argparse.ArgumentTypeError(f"expected a size such as 32MiB or 4096, not {text!r}")
-    number, unit, spelling = (part.lower() for part in match.groups(""))
-    base = 1000 if spelling == "b" else 1024
-    return int(float(number.replace("_", "")) * base ** " kmgt".index(unit or " "))
+    try:
+        return parse_bytes("", text)
+    except TrainwrightError:
+        raise argparse.ArgumentTypeError(f"expected a size such as 32MiB, not {text!r}") from None

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainwright.explain import explain_files
 from trainwright.findings import TrainwrightError
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -35,9 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     source, out = local_path(args.checkpoint, "CHECKPOINT"), local_path(args.out, "OUT")
     require_extra("train", "export", "torch", "transformers", "safetensors", "xxhash")
-    from trainwright.train.checkpoint.folder import latest_checkpoint, refuse_damaged
-    from trainwright.train.checkpoint.manifest import find_damage
-    from trainwright.train.checkpoint.state import MODEL_FILES, RunState
+    from trainwright.checkpoints.folder import find_damage, latest_checkpoint, refuse_damaged
+    from trainwright.checkpoints.state import MODEL_FILES, RunState
 
     checkpoint = latest_checkpoint(source)
     refuse_damaged(checkpoint, find_damage(checkpoint))
@@ -55,7 +54,7 @@ def main(args: argparse.Namespace) -> int:
         )
     import transformers
 
-    from trainwright.train.export import export
+    from trainwright.models.export import export
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -21,7 +21,7 @@ from trainwright import __version__
 from trainwright.cli.flags import Parser
 from trainwright.findings import Finding, Fix, Report, TrainwrightError
 from trainwright.findings.errors import from_os_error, wrong_usage
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 from trainwright.findings.text import did_you_mean
 
 GUARD = {

@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
     require_extra("data", "`peek`", "numpy", "xxhash")
     if is_whole_process("peek"):
         hide_torch()
-    from trainwright.prepare.inspection.peek import View, peek
+    from trainwright.prepare.peek import View, peek
 
     view = View(args.tokenizer, args.batches, args.batch_size)
     for line in peek(args.dataset, args.split, view):

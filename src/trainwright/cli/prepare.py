@@ -22,7 +22,7 @@ from typing import Any
 from trainwright.cli.flags import positive_int
 from trainwright.cli.main import main as command_line
 from trainwright.findings.notices import note, say
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 from trainwright.prepare import prepare
 from trainwright.prepare.dialects import recipe_from, write_gpt2_files
 from trainwright.tokens.tokenizer import hide_torch

@@ -13,7 +13,6 @@ There is a rank for each GPU, or one without any.
 from __future__ import annotations
 
 import argparse
-import re
 import shlex
 import shutil
 import sys
@@ -27,7 +26,7 @@ from trainwright.cli.flags import usage_error
 from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.findings.errors import TRAIN_MODULES, require_extra
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 from trainwright.findings.text import format_list, printable
 from trainwright.launch.arguments import job_from, supervision_from
 from trainwright.launch.layout import resolve_nproc
@@ -55,16 +54,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     require_extra("train", "training", *TRAIN_MODULES)
-    from trainwright.train.plan import make_plan, make_plan_apart
+    from trainwright.train.plan import make_plan, make_plan_in_child
 
     request, machine = _request(args), _machine(args)
     with redirect_stdout(sys.stderr):  # A preprocessing function may print.
-        plan = (make_plan if request.dry_run else make_plan_apart)(request, machine)
+        plan = (make_plan if request.dry_run else make_plan_in_child)(request, machine)
     return _report(plan, args) if request.dry_run else _train(plan, args)
 
 
 def _request(args: argparse.Namespace) -> Request:
-    from trainwright.train.config.documents import is_override
+    from trainwright.config.documents import is_override
     from trainwright.train.plan import Request
 
     files = [word for word in args.words if not is_override(word)]
@@ -107,14 +106,14 @@ def _machine(args: argparse.Namespace) -> Machine:
 
 
 def _gpu_memory(args: argparse.Namespace) -> int:
-    from trainwright.data.arguments import parse_bytes
+    from trainwright.storage.sizes import parse_bytes
 
     if not (args.dry_run or args.write_config):
         raise usage_error("--gpu-memory describes another machine, so it goes with --dry-run")
     if args.nproc_per_node in ("auto", "cpu", "gpu"):
         raise usage_error("with --gpu-memory, give --nproc-per-node that machine's number of GPUs")
     with suppress(TrainwrightError):
-        if (size := parse_bytes("", re.sub(r"(?i)(?<=[mgt])$", "b", args.gpu_memory))) >= 1 << 20:
+        if (size := parse_bytes("", args.gpu_memory)) >= 1 << 20:
             return size
     raise usage_error(f"--gpu-memory takes a size such as 40gb, not {args.gpu_memory!r}")
 
@@ -138,13 +137,12 @@ def _report(plan: Plan, args: argparse.Namespace) -> int:
 
 
 def _write_config(plan: Plan, path: Path) -> None:
-    from trainwright.train.config import from_dict, native, to_dict
-    from trainwright.train.config.codec import encode
-    from trainwright.train.config.secrets import secrets_of
+    from trainwright.config import from_dict, native, to_dict
+    from trainwright.config.codec import encode
+    from trainwright.config.stored import secrets_of
 
     assert plan.written
-    if copy := native.write(from_dict(to_dict(plan.written)), path):
-        print(f"The earlier config may hold your changes, and is now {copy}\n", file=sys.stderr)
+    native.write(from_dict(to_dict(plan.written)), path)
     if keys := [".".join(map(str, place)) for place, _ in secrets_of(encode(plan.written))]:
         said = f"No secret is written, so give again what {format_list(keys)} held"
         print(printable(said), end="\n\n", file=sys.stderr)

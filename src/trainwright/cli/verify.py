@@ -11,7 +11,7 @@ import argparse
 from trainwright.findings import Finding, Report
 from trainwright.findings.errors import require_extra, wrong_usage
 from trainwright.findings.notices import say
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 from trainwright.findings.text import mask_secrets
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from trainwright.train.checkpoint import is_checkpoint, verify_checkpoint
+    from trainwright.checkpoints import is_checkpoint, verify_checkpoint
 
     if is_checkpoint(args.path):
         if args.split:
@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _verify_datasets(path: str, split: str | None) -> tuple[list[Finding], list[str]]:
     require_extra("data", "checking a dataset", "numpy", "xxhash")
-    from trainwright.prepare.inspection.verify import verify
+    from trainwright.prepare.verify import verify
     from trainwright.sources.stored import find_datasets
 
     verdicts = list(map(verify, find_datasets(path, split)))

@@ -1,7 +1,7 @@
 """MDS datasets with mosaicml-streaming's interface, and none of its shared memory.
 
-The modules here are that interface. Below them, `sampling` says which sample comes next, `storage`
-brings its shard to hand, and `formats` decodes it.
+The modules here are that interface. Below them, `sampling` says which sample comes next, `samples`
+and `shard` bring it to hand, and `formats` decodes it.
 
 Names are imported when first used, so that only the loader ever imports torch.
 """
@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from trainwright.data.dataset import StreamingDataset
     from trainwright.data.indexed import LocalDataset
     from trainwright.data.loader import StreamingDataLoader
-    from trainwright.data.merge import merge_index
     from trainwright.data.stream import Stream
-    from trainwright.data.writer import MDSWriter
+    from trainwright.data.writer import MDSWriter, merge_index
 
 __all__ = [
     "LocalDataset",
@@ -35,7 +34,7 @@ _MODULES = {
     "Stream": "stream",
     "StreamingDataLoader": "loader",
     "StreamingDataset": "dataset",
-    "merge_index": "merge",
+    "merge_index": "writer",
 }
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainwright.data.arguments import parse_bytes, whole_number
 from trainwright.data.indexed import Indexed
+from trainwright.data.samples import Samples
 from trainwright.data.sampling.batching import METHODS, BatchedOrder, BatchRule
-from trainwright.data.sampling.epochs import Epochs
 from trainwright.data.sampling.order import (
     DEFAULT_SEED,
     EpochOrder,
@@ -21,19 +21,40 @@ from trainwright.data.sampling.order import (
     Shuffle,
     default_block_size,
 )
-from trainwright.data.sampling.pace import paced
 from trainwright.data.sampling.ranks import Ranks, is_sharded_by_accelerate
-from trainwright.data.sampling.state import Cursor, dump_state, load_state
-from trainwright.data.sampling.walk import Walk
-from trainwright.data.storage.samples import Samples
+from trainwright.data.sampling.state import Cursor, Epochs, Worker, dump_state, load_state
 from trainwright.data.stream import Stream, count_draws, open_stream
-from trainwright.data.torch_optional import IterableDataset, current_worker
+from trainwright.data.walk import Walk, paced
 from trainwright.findings.notices import note
 from trainwright.storage.errors import invalid, require_choice, shown
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import Location
+from trainwright.storage.sizes import parse_bytes, whole_number
 
 _SHUFFLE_ALGOS = ("py1e", "py1br", "py1b", "py1s", "py2s", "naive")
+
+
+class _IterableOnceTorchIsThere:
+    """Counts as torch's IterableDataset once anyone could ask. Importing torch takes seconds."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:  # `isinstance` looks here.
+        if base := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+            base.register(_IterableOnceTorchIsThere)
+        return type(self)
+
+
+if TYPE_CHECKING or "torch" not in sys.modules:
+    IterableDataset = _IterableOnceTorchIsThere
+else:
+    from torch.utils.data import IterableDataset
+
+
+def current_worker() -> Worker:
+    data = sys.modules.get("torch.utils.data")
+    if data and (info := data.get_worker_info()):
+        return Worker(info.id, info.num_workers, team=info.seed - info.id)
+    return Worker()
 
 
 class StreamingDataset(Indexed, IterableDataset):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainwright.data.storage.samples import Samples
+from trainwright.data.samples import Samples
 from trainwright.data.stream import Stream, open_stream
 from trainwright.storage.location import Location
 

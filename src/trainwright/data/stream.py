@@ -8,20 +8,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainwright.data.arguments import parse_count, whole_number
-from trainwright.data.formats.columns import READ_AS_BYTES
+from trainwright.data.formats.encodings import READ_AS_BYTES
 from trainwright.data.formats.index import INDEX, ShardInfo, index_bytes, parse_index, read_index
 from trainwright.data.formats.mds import require_decoders
 from trainwright.data.formats.megatron import megatron_prefix
+from trainwright.data.samples import TokenFile
 from trainwright.data.sampling.order import apportion
-from trainwright.data.storage.samples import TokenFile
-from trainwright.data.storage.shard import Home, Shard
+from trainwright.data.shard import Home, Shard
 from trainwright.findings.notices import note
 from trainwright.storage.errors import MissingDataError, invalid, missing, require_choice
 from trainwright.storage.files import scratch_folder, write_atomically
 from trainwright.storage.hashing import HASHES, fingerprint
 from trainwright.storage.location import Location, is_url, normalize
 from trainwright.storage.remote import Remote, UnreachableError
+from trainwright.storage.sizes import parse_count, whole_number
 
 _INHERITED = ("split", "download_retry", "download_timeout", "validate_hash", "keep_zip")
 

@@ -1,7 +1,7 @@
 """What can go wrong, and the one way in which every command says it."""
 
 from trainwright.findings.errors import TrainwrightError
-from trainwright.findings.model import (
+from trainwright.findings.report import (
     Confidence,
     Evidence,
     Finding,

@@ -9,7 +9,7 @@ import shlex
 import sys
 from importlib.util import find_spec
 
-from trainwright.findings.model import Finding, Fix
+from trainwright.findings.report import Finding, Fix
 from trainwright.findings.text import did_you_mean
 
 TRAIN_MODULES = ("torch", "transformers", "peft", "omegaconf", "yaml")  # Of the `train` extra.

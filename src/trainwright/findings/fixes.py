@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
-from trainwright.findings.model import Fix, Platform
+from trainwright.findings.report import Fix, Platform
 
 OPEN_FILES = 65536
 # Where one line raises several limits at once.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from trainwright import agent
 from trainwright.findings import Finding, TrainwrightError
-from trainwright.findings.render import show
+from trainwright.findings.report import show
 
 if TYPE_CHECKING:
     from trainwright.launch.job import Job, Outcome, Supervision

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from trainwright.findings import Finding, Platform
 from trainwright.findings.text import excerpt, mask_secrets
-from trainwright.storage.versions import require_known
+from trainwright.storage.errors import require_known
 
 FORMAT = 1
 SILENT_AFTER = 4.0  # An agent reports every second.

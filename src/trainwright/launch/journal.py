@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.findings import Finding, Platform, Report
-from trainwright.findings.render import render, show
+from trainwright.findings.report import render, show
 from trainwright.launch.output import Output
 from trainwright.launch.run_dir import RunDir, read_report
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from trainwright.findings import Report, TrainwrightError
 from trainwright.launch.evidence import Node
+from trainwright.storage.files import replace_file
 
 DEFAULT_PARENT = Path("trainwright-runs")
 REPORT = "report.json"
@@ -55,14 +56,10 @@ class RunDir:
         return self._write(self.path / REPORT, report.to_json() + "\n")
 
     def _write(self, path: Path, text: str) -> bool:
-        partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
         try:
-            partial.write_text(text)
-            os.replace(partial, path)
+            replace_file(path, text.encode())
         except OSError as error:
             self.problem = self.problem or error
-            with contextlib.suppress(OSError):
-                partial.unlink()
             return False
         return True
 

@@ -15,7 +15,7 @@ from trainwright.findings.errors import require_extra, wrong_usage
 from trainwright.prepare.recipe import Recipe
 
 if TYPE_CHECKING:
-    from trainwright.prepare.summary import Summary
+    from trainwright.prepare.pipeline import Summary
 
 __all__ = ["Recipe", "prepare"]
 

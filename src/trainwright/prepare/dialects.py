@@ -10,6 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from trainwright.config.schema import NEOX_TYPES
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import wrong_usage
 from trainwright.findings.text import format_list
@@ -18,7 +19,7 @@ from trainwright.sources.files import HUB_PREFIX, format_of
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.splits import ALL
 from trainwright.storage.location import is_url, local_path
-from trainwright.tokens.tokenizer import NEOX_TYPES, load_tokenizer
+from trainwright.tokens.tokenizer import load_tokenizer
 
 _FOUNDRY_SPLITS = ("train", "train_small", "val", "val_small", "val_xsmall")
 _NEOX_TOKENIZER = "GPT2BPETokenizer"

@@ -8,21 +8,20 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainwright.findings import Evidence, TrainwrightError
+from trainwright.findings import Evidence, Finding, Report, TrainwrightError
 from trainwright.findings.notices import note
-from trainwright.findings.text import format_duration, mask_secrets
+from trainwright.findings.text import counted, format_duration, mask_secrets, printable
 from trainwright.prepare.destination import Destination, held, superseded
 from trainwright.prepare.encoder import Encoder, make_encoder
 from trainwright.prepare.recipe import Recipe
 from trainwright.prepare.sinks import shard_format
 from trainwright.prepare.splits import outputs_of, plan_passes
-from trainwright.prepare.summary import Summary, Written
 from trainwright.prepare.workspace import FILES_LOST, CannotResumeError, Workspace, open_workspace
 from trainwright.prepare.writing import State, Writing
-from trainwright.sources.left_out import Account, LeftOut
+from trainwright.sources.left_out import Account, LeftOut, as_json
 from trainwright.sources.parts import without_query
 from trainwright.sources.records.model import unused_column
 from trainwright.storage.files import scratch_folder
@@ -179,3 +178,42 @@ def _summary(jobs: Sequence[_Job], written: Sequence[tuple[State, Account]]) -> 
         sum(state.skipped for state, _ in written),
         tuple(Evidence(**each) for state, _ in written for each in state.first_skipped),
     )
+
+
+@dataclass(frozen=True)
+class Written:
+    """`path` is a folder of shards or a Megatron prefix. `tokens` is None for text samples."""
+
+    path: str
+    split: str | None
+    documents: int
+    samples: int
+    tokens: int | None
+
+    def __str__(self) -> str:
+        tokens = "" if self.tokens is None else f", {counted(self.tokens, 'token')}"
+        return (
+            f"wrote {mask_secrets(printable(self.path))}: {counted(self.samples, 'sample')}{tokens}"
+            f" from {counted(self.documents, 'document')}"
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    outputs: tuple[Written, ...]
+    left_out: tuple[LeftOut, ...]
+    skipped: int
+    first_skipped: tuple[Evidence, ...]
+
+    def report(self) -> Report:
+        summary = f"skipped {counted(self.skipped, 'bad record')}"
+        warning = Finding("input-invalid", summary, "warning", evidence=self.first_skipped)
+        return Report.of(
+            [warning] if self.skipped else [],
+            outputs=list(map(asdict, self.outputs)),
+            left_out=as_json(self.left_out),
+            skipped=self.skipped,
+        )
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.outputs))

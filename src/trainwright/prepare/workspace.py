@@ -17,8 +17,8 @@ from typing import Any
 from trainwright.findings import TrainwrightError
 from trainwright.findings.notices import note
 from trainwright.sources.stored import UNFINISHED
-from trainwright.storage.files import explained, locked, sync
-from trainwright.storage.versions import require_known
+from trainwright.storage.errors import require_known
+from trainwright.storage.files import explained, locked, replace_file
 
 _VERSION = 2  # Raise it when what is saved, or what is written for the same command, changes.
 
@@ -47,11 +47,7 @@ class Workspace:
             return {"$bytes": len(value)}
 
         line = json.dumps({"version": _VERSION, **state}, default=set_aside).encode() + b"\n"
-        draft = self._journal.with_suffix(".draft")
-        with draft.open("wb") as file:
-            file.writelines([line, *blobs])
-            sync(file)
-        draft.replace(self._journal)
+        replace_file(self._journal, b"".join([line, *blobs]), durable=True)
 
     def load(self) -> dict[str, Any] | None:
         if not self.has_progress():

@@ -55,3 +55,12 @@ def require_choice(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         message = f"{name} {value!r} is unknown{did_you_mean(str(value), choices)}"
         raise invalid(message, f"use {format_list(choices, 'or')}")
+
+
+def require_known(what: object, version: int, newest: int, cause: str) -> None:
+    if version > newest:
+        raise TrainwrightError(
+            f"{what} has format version {version}, and this trainwright reads up to {newest}",
+            cause=cause,
+            fix="upgrade trainwright: pull its repository, and install it from there again",
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -42,6 +41,8 @@ def locked(path: Path, wait: bool = True, *, among_hosts: bool = False) -> Itera
     BlockingIOError. A lease stands in where the file system has no locks. `among_hosts` takes one
     regardless, since some mounts (NFS's nolock, Lustre's localflock) lock within a host alone.
     """
+    import fcntl  # Windows lacks it, and `explain` runs there.
+
     while True:
         with ExitStack() as stack:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
@@ -59,6 +60,8 @@ def locked(path: Path, wait: bool = True, *, among_hosts: bool = False) -> Itera
 
 
 def _flock(file: BinaryIO, operation: int) -> bool:
+    import fcntl
+
     try:
         fcntl.flock(file, operation)
     except OSError as error:
@@ -101,6 +104,19 @@ def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
         draft.writelines(pieces)
         draft.truncate()
         publish(path)
+
+
+def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """For a small file. It takes no lock, so a writer that hangs holds no other up."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                sync(file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def pieces_of(file: Any) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -18,10 +18,11 @@ from trainwright.sources.records.text import passages
 from trainwright.tokens.chat import ChatTemplate, Rendering, Script
 from trainwright.tokens.example import Tokens
 from trainwright.tokens.layouts import BadRecord, Chat, Document, Pair, Row, Tokenized
-from trainwright.tokens.unknown import UnknownText
 
 if TYPE_CHECKING:
+    from tokenizers import Encoding
     from transformers import PreTrainedTokenizerBase
+
 
 Pieces = list[list[int]]
 """The tokens of prompts and responses in turn."""
@@ -184,9 +185,13 @@ class Encoder:
         return list(zip(tokenized, unknown, strict=True))
 
 
+class NoTokenizerError(TrainwrightError):
+    """The data needs one, and there is none."""
+
+
 def require_encoder(encoder: Encoder | None, name: str) -> Encoder:
     if encoder is None:
-        raise TrainwrightError(
+        raise NoTokenizerError(
             f"training on {name} needs a tokenizer, and none is named",
             cause="config-invalid",
             fix="set `tokenizer` to a name on the hub, a folder or `bytes`",
@@ -212,3 +217,34 @@ def _cut(tokens: list[int], offsets: list[tuple[int, int]], script: Script) -> P
 
 def unmarked(marked: Tokens) -> Tokens:
     return np.where(marked < 0, ~marked, marked)
+
+
+class UnknownText:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        model = tokenizer.backend_tokenizer.model if tokenizer.is_fast else None
+        self._name: str | None = getattr(model, "unk_token", None) or tokenizer.unk_token
+        self._id: Any = tokenizer.convert_tokens_to_ids(self._name) if self._name else None
+        self._tried: set[str] = set()
+        self._dropped: set[str] = set()
+
+    def count(self, text: str, pieces: list[list[int]], encoding: Encoding | None) -> int:
+        """The characters of `text` that its tokens, `pieces`, do not hold."""
+        characters = set(text)
+        self._dropped.update(filter(self._is_dropped, characters - self._tried))
+        self._tried |= characters
+        count = sum(map(text.count, characters & self._dropped))
+        if not self._name:
+            return count
+        # A text may well hold the unknown token itself, which is often the EOS too.
+        unknown = sum(piece.count(self._id) for piece in pieces) - text.count(self._name)
+        if unknown <= 0 or encoding is None:
+            return count + max(unknown, 0)
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        spans = (text[slice(*span)].strip() for token, span in tokens if token == self._id)
+        return count + sum(len(span) for span in spans if span != self._name)
+
+    def _is_dropped(self, character: str) -> bool:
+        """BPE with no unknown token skips what is not in its vocabulary."""
+        tokens = self._tokenizer.encode(character, add_special_tokens=False)
+        return not character.isspace() and not str(self._tokenizer.decode(tokens)).strip()

@@ -15,8 +15,8 @@ from typing import Any
 
 from trainwright.findings import TrainwrightError
 from trainwright.sources.stored import MDS_SIDE_FILE
+from trainwright.storage.errors import require_known
 from trainwright.storage.hashing import digest, pieces_at
-from trainwright.storage.versions import require_known
 
 _VERSION = 1
 

@@ -6,31 +6,23 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Any, cast
 
-from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import from_os_error, missing_file, require_extra
-from trainwright.findings.text import did_you_mean
+from trainwright.config.schema import NEOX_TYPES, Config
+from trainwright.findings.errors import missing_file, require_extra
 from trainwright.storage.errors import invalid
+from trainwright.storage.hub import fetching
 from trainwright.storage.location import Location, expanded, local_path
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
+
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
-NEOX_TYPES = (
-    "GPT2BPETokenizer",
-    "HFGPT2Tokenizer",
-    "HFTokenizer",
-    "CharLevelTokenizer",
-    "SPMTokenizer",
-    "TiktokenTokenizer",
-)
 HUB_SECRETS = ("token", "use_auth_token", "proxies")
 _NEOX_FILES = ("vocab_file", "merge_file")
 _JINJA = re.compile(r"\{[{%]")
@@ -47,7 +39,13 @@ def load_tokenizer(name_or_path: Location, **kwargs: Any) -> PreTrainedTokenizer
     """
     require_extra("prepare", "a tokenizer", "tokenizers", "transformers")
     name = _local(name_or_path, "the tokenizer")
-    with _explained(name):
+    with fetching(
+        name,
+        "the tokenizer",
+        built_in=(BYTES, *NEOX_TYPES),
+        to_trust='give it the argument {"trust_remote_code": true}',
+        to_mend="check its files and arguments; a vocab.json needs GPT2BPETokenizer and its merges",
+    ):
         if (template := kwargs.get("chat_template")) is not None:
             kwargs["chat_template"] = _templates(template)
         tokenizer = _load(name, _with_hub_token(kwargs))
@@ -276,33 +274,14 @@ def _read_text(path: str, what: str = "the tokenizer file") -> str:
         raise invalid(f"{what} {path} is not UTF-8 text", "save it as UTF-8") from None
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """These libraries raise anything from a bare `Exception` to an HTTP error for a bad name."""
-    try:
-        yield
-    except TrainwrightError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise from_os_error(error, "read") from error
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        if "trust_remote_code" in str(error):
-            raise invalid(
-                f"the tokenizer {name} runs code of its own",
-                'if you trust it, give it the argument {"trust_remote_code": true}',
-            ) from error
-        if os.path.exists(name) or (
-            name in (BYTES, *NEOX_TYPES) and not isinstance(error, OSError)
-        ):
-            raise invalid(
-                f"cannot load the tokenizer {name}: {reason}",
-                "check its files and arguments; a vocab.json needs GPT2BPETokenizer and its merges",
-            ) from error
-        raise TrainwrightError(
-            f"cannot get the tokenizer {name} from the hub, and no folder has that name"
-            f"{did_you_mean(name, (BYTES, *NEOX_TYPES))} ({reason})",
-            cause="hub-access",
-            fix="check the name and the network; `hf auth login` opens a gated one. Without the "
-            "hub, use a folder, a tokenizer.json or `bytes`",
-        ) from error
+def open_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
+    """None where a model built from settings trains on tokens, with no tokenizer named."""
+    wanted, model = config.tokenizer, config.model
+    options = {"trust_remote_code": True} if model.trust_remote_code else {}
+    if wanted.name:
+        return load_tokenizer(wanted.name, **{**options, **wanted.options})
+    if model.name:
+        return load_tokenizer(
+            model.name, **{**options, "revision": model.revision, **wanted.options}
+        )
+    return None

@@ -10,12 +10,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NoReturn
 
+from trainwright.config import load
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error
 from trainwright.launch import report_failure, report_finding
-from trainwright.train.config import load
-from trainwright.train.engine.signals import Requests
-from trainwright.train.supervise import RESOLVED_CONFIG, UNCLAIMED, claimed
+from trainwright.train.signals import Requests
+from trainwright.train.supervise import NEEDS_GPU, RESOLVED_CONFIG, UNCLAIMED, claimed
 
 
 def run(out: Path, requests: Requests) -> NoReturn:
@@ -39,15 +39,15 @@ def _train(out: Path, requests: Requests) -> int:
     gc.disable()
     import torch
 
-    from trainwright.train.engine.divergence import Diverged
-    from trainwright.train.engine.session import conclude, stopped, train_rank
-    from trainwright.train.world import World
+    from trainwright.train.divergence import Diverged
+    from trainwright.train.mesh import World
+    from trainwright.train.session import conclude, stopped, train_rank
 
     gc.freeze()
     gc.enable()
     try:
         config = load(out / RESOLVED_CONFIG)
-        world = World.join()
+        world = World.join(needs_gpu=NEEDS_GPU in os.environ)
         _quiet_transformers(leads=world.leads)
         with claimed(out) if world.leads and UNCLAIMED in os.environ else nullcontext():
             ending = train_rank(config, out, world, requests)

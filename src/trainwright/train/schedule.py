@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from trainwright.train.config import Config, Duration
+from trainwright.config import Config, Duration
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ import psutil
 
 from trainwright import launch
 from trainwright.check import PlannedJob
+from trainwright.checkpoints.folder import CHECKPOINTS, bytes_being_saved
+from trainwright.config import Config, save
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error
 from trainwright.host.cgroup import read_cgroup
 from trainwright.launch.job import Job, Layout, Outcome, Supervision
 from trainwright.storage.files import explained, locked
-from trainwright.train.checkpoint.folder import CHECKPOINTS, bytes_being_saved
-from trainwright.train.config import Config, save
 
 RESOLVED_CONFIG = "run-config.json"
 NEEDS_GPU = "TRAINWRIGHT_NEEDS_GPU"  # Tells a rank that the CPU will not do.

@@ -4,10 +4,10 @@ import json
 from contextlib import closing
 from itertools import islice
 
+from trainwright.config import from_dict
 from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
-from trainwright.train.config import from_dict
 
 EOS = "<|endoftext|>"
 # Like most templates, it does not mark the assistant's part, and adds a system prompt of its own.

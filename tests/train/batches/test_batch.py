@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from trainwright.tokens.example import IGNORE, Example
 from trainwright.train.batches.batch import collate
-from trainwright.train.batches.prefetch import prefetch
+from trainwright.train.batches.feed import prefetch
 
 
 def examples_with(lengths):

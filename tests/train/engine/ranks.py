@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
+from trainwright.config import save
 from trainwright.train import rank
-from trainwright.train.config import save
-from trainwright.train.engine.signals import Requests
+from trainwright.train.signals import Requests
 from trainwright.train.supervise import RESOLVED_CONFIG
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "trainwright.train.engine.session",
+        "trainwright.train.session",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
         "peft",

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
+from trainwright.models import model_config
 from trainwright.tokens.example import IGNORE
+from trainwright.tokens.tokenizer import open_tokenizer
 from trainwright.train.batches.feed import Feed
-from trainwright.train.config.tokenizer import open_tokenizer
-from trainwright.train.engine.trainer import Trainer
-from trainwright.train.model import model_config
-from trainwright.train.world import World
+from trainwright.train.mesh import World
+from trainwright.train.trainer import Trainer
 
 # Its embedding is tied to its head, and 257 rows do not divide among the ranks.
 TIED = tiny.model("qwen3")

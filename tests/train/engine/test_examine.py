@@ -7,11 +7,11 @@ from transformers import AutoModelForCausalLM
 
 from tests.train.engine import tiny
 from trainwright.findings import TrainwrightError
+from trainwright.models import model_config
 from trainwright.train.batches.batch import collate
-from trainwright.train.engine.selftest import sample_examples
-from trainwright.train.engine.trainer import Trainer
-from trainwright.train.model import model_config
-from trainwright.train.world import World
+from trainwright.train.mesh import World
+from trainwright.train.selftest import sample_examples
+from trainwright.train.trainer import Trainer
 
 LLAMA, MIXTRAL = tiny.SETTINGS["llama"], tiny.SETTINGS["mixtral"]
 BERT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

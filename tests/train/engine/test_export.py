@@ -14,12 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Tokeni
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
 from trainwright.cli.main import main
+from trainwright.models import model_config
+from trainwright.models.export import _remove_secrets
 from trainwright.storage.files import locked
-from trainwright.tokens.tokenizer import load_tokenizer
+from trainwright.tokens.tokenizer import load_tokenizer, open_tokenizer
 from trainwright.train.batches.feed import Feed
-from trainwright.train.config.tokenizer import open_tokenizer
-from trainwright.train.export import _remove_secrets
-from trainwright.train.model import model_config
 
 LORA = {"rank": 4, "alpha": 64}
 OWN_CODE = """

@@ -10,20 +10,21 @@ import pytest
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, checkpoints, metrics
+from trainwright.checkpoints import verify_checkpoint
+from trainwright.tokens.tokenizer import open_tokenizer
+from trainwright.train import session
 from trainwright.train.batches.feed import Feed
-from trainwright.train.checkpoint import verify_checkpoint
-from trainwright.train.config.tokenizer import open_tokenizer
-from trainwright.train.engine import session, trainer
+from trainwright.train.objective import Objective
 
 
 def poison_sample(name, rank):
     """The loss of whatever holds this sample is NaN, as a real overflow would make it."""
-    real = trainer.chunked_loss
+    real = Objective.loss
 
-    def poisoned(model, batch, **options):
-        return real(model, batch, **options) * (math.nan if name in batch.samples else 1)
+    def poisoned(self, forward, batch):
+        return real(self, forward, batch) * (math.nan if name in batch.samples else 1)
 
-    trainer.chunked_loss = poisoned
+    Objective.loss = poisoned
 
 
 def limit_file_size(victim, rank):

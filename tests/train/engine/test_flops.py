@@ -3,11 +3,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.train.engine import tiny
-from trainwright.train.engine.flops import Flops, measured_peak, published_peak
-from trainwright.train.engine.selftest import sample_batch
-from trainwright.train.engine.trainer import Trainer
-from trainwright.train.model.architecture import outline
-from trainwright.train.world import World
+from trainwright.models.architecture import outline
+from trainwright.train.flops import Flops, measured_peak, published_peak
+from trainwright.train.mesh import World
+from trainwright.train.selftest import sample_batch
+from trainwright.train.trainer import Trainer
 
 PAIR = 2 * 12 * 32  # Two layers, 32 wide.
 

@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
 from trainwright.findings import TrainwrightError
+from trainwright.models import model_config
+from trainwright.tokens.tokenizer import open_tokenizer
 from trainwright.train.batches.feed import Feed
-from trainwright.train.config.tokenizer import open_tokenizer
-from trainwright.train.engine.selftest import sample_batch
-from trainwright.train.engine.trainer import Trainer
-from trainwright.train.model import model_config
-from trainwright.train.world import World
+from trainwright.train.mesh import World
+from trainwright.train.selftest import sample_batch
+from trainwright.train.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwright.train.engine.memory import grow_rows
+from trainwright.train.microbatch import grow_rows
 
 
 @given(

@@ -14,11 +14,10 @@ from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
 from tests.train.engine.test_export import LORA, assert_holds_what_was_learned, save_pretrained
 from trainwright.cli.main import main
-from trainwright.tokens.tokenizer import load_tokenizer
-from trainwright.train.config import load
-from trainwright.train.config.tokenizer import open_tokenizer
-from trainwright.train.model import model_config
-from trainwright.train.model.architecture import tokens_to_train
+from trainwright.config import load
+from trainwright.models import model_config
+from trainwright.models.architecture import tokens_to_train
+from trainwright.tokens.tokenizer import load_tokenizer, open_tokenizer
 
 NEW_END = {"name": "bytes", "options": {"eos_token": "<|end|>"}}  # It becomes token 257.
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"

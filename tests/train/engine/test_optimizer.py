@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from trainwright.train.config import schema
-from trainwright.train.engine.optimizer import Optimizer
+from trainwright.config import schema
+from trainwright.train.optimizer import Optimizer
 
 
 def parameters():

@@ -3,9 +3,9 @@ import torch
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
+from trainwright.config.schema import Precision
 from trainwright.findings import TrainwrightError
-from trainwright.train.config.schema import Precision
-from trainwright.train.engine.precision import LossScale, choose_dtype
+from trainwright.train.optimizer import LossScale, choose_dtype
 
 
 @pytest.fixture(scope="module")

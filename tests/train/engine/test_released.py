@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
 from trainwright.cli.main import main
-from trainwright.train.config import load
-from trainwright.train.config.documents import is_override
+from trainwright.config import load
+from trainwright.config.documents import is_override
 from trainwright.train.plan import Machine, Request, make_plan
 
 RELEASED = Path(__file__).with_name("released")

@@ -12,9 +12,9 @@ import pytest
 
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, checkpoints, metrics
+from trainwright.checkpoints import save, verify_checkpoint
 from trainwright.host.limits import Memory
-from trainwright.train.checkpoint import save, verify_checkpoint
-from trainwright.train.engine.trainer import Trainer
+from trainwright.train.trainer import Trainer
 
 STEPS = 12
 LAST = f"checkpoints/step-{STEPS}"

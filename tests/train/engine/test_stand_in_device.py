@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from tests.train.engine import tiny
 from trainwright.train.batches.batch import Batch
-from trainwright.train.engine.selftest import sample_batch
-from trainwright.train.engine.trainer import Trainer
+from trainwright.train.mesh import World
 from trainwright.train.plan import Machine
-from trainwright.train.plan.rehearsal import Rehearsal
-from trainwright.train.world import World
+from trainwright.train.plan.trace import FakeTrainer
+from trainwright.train.selftest import sample_batch
+from trainwright.train.trainer import Trainer
 
 LORA = {"model": {**tiny.model(), "lora": 4}, "parallel": {"activation_checkpointing": True}}
 CASES = {
@@ -54,7 +54,7 @@ def reads_of_a_steady_step(sections, packed):
     with FakeTensorMode(allow_non_fake_inputs=True):
         config = tiny.config(precision="fp32", **sections)
         world = World(device=torch.device("standin", 0))
-        trainer = Rehearsal(config, None, world, Machine(gpu="card"), wants_packing=packed)
+        trainer = FakeTrainer(config, None, world, Machine(gpu="card"), wants_packing=packed)
         trainer._read = lambda values: [1.0] * len(values.cpu())
         trainer.microbatch_tokens = 32
         batch = sample_batch(trainer.built.model, rows=6, length=16, packed=packed)

@@ -13,16 +13,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import container, read_report
 from tests.train.engine import tiny
 from tests.train.engine.ranks import checkpoints, metrics
+from trainwright.config import save
 from trainwright.findings import TrainwrightError
 from trainwright.launch.job import Job, Layout, Supervision
-from trainwright.train.config import save
 from trainwright.train.supervise import rank_arguments, train
 
 SUPERVISOR = """
 import sys
 from pathlib import Path
 from trainwright.launch.job import Job, Layout, Supervision
-from trainwright.train.config import load
+from trainwright.config import load
 from trainwright.train.supervise import rank_arguments, train
 
 config, out = map(Path, sys.argv[1:])

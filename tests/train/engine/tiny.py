@@ -6,8 +6,8 @@ import random
 import torch
 import torch.nn.functional as F
 
-from trainwright.train.checkpoint.load import MODEL, load_tensors, stored_shapes
-from trainwright.train.config import from_dict
+from trainwright.checkpoints.load import MODEL, load_tensors, stored_shapes
+from trainwright.config import from_dict
 
 _WIDTH = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _LLAMA = {**_WIDTH, "intermediate_size": 48, "num_key_value_heads": 1}

@@ -5,12 +5,11 @@ import math
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from trainwright.config import from_dict
 from trainwright.findings import TrainwrightError
-from trainwright.train.config import from_dict
-from trainwright.train.record import trackers
-from trainwright.train.record.metrics import MetricsFile
-from trainwright.train.record.progress import Progress
-from trainwright.train.record.trackers import Trackers, require_trackers
+from trainwright.train import trackers
+from trainwright.train.record import MetricsFile, Progress
+from trainwright.train.trackers import Trackers, require_trackers
 
 LINES = [
     '{"step": 1, "loss": 2.0}\n',

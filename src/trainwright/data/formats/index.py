@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainwright.data.formats.columns import Columns, get_columns
+from trainwright.data.formats.encodings import Columns, get_columns
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_list

@@ -16,16 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from trainwright.data.arguments import parse_bytes
-from trainwright.data.formats.columns import encodings_of, foreign, get_columns
 from trainwright.data.formats.compression import Compression
-from trainwright.data.formats.encodings import is_image
+from trainwright.data.formats.encodings import encodings_of, foreign, get_columns, is_image
 from trainwright.data.formats.index import VERSION, Entry, FileInfo, ShardInfo, stored_file
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import require_extra
 from trainwright.storage.errors import corrupt, invalid, missing, require_choice
 from trainwright.storage.files import PIECE_BYTES, explained, write_atomically
 from trainwright.storage.hashing import HASHES, digest, fastest
+from trainwright.storage.sizes import parse_bytes
 
 DEFAULT_SIZE_LIMIT = 1 << 26
 _OFFSET_BYTES = 4

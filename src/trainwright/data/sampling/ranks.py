@@ -7,9 +7,9 @@ import os
 import sys
 from dataclasses import dataclass
 
-from trainwright.data.arguments import whole_number
 from trainwright.findings import TrainwrightError
 from trainwright.storage.errors import invalid
+from trainwright.storage.sizes import whole_number
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,28 @@
-"""A place in a dataset's order, and the dictionary in which users store it."""
+"""A place in a dataset's order: as users store it, and as a rank's processes share it.
+
+A stock DataLoader starts its workers from a copy of the dataset and never hears of their
+progress, so the count lives in a small locked file, one for each dataset object and rank.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import os
+import pickle
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from trainwright.data.arguments import whole_number
 from trainwright.data.sampling.order import Shuffle
-from trainwright.storage.errors import InvalidValueError
+from trainwright.storage.errors import InvalidValueError, require_known
+from trainwright.storage.files import explained, locked, scratch_folder, scratch_path
+from trainwright.storage.sizes import whole_number
 
 _FORMAT, _VERSION = "trainwright.data", 2
+
+_PASSES_KEPT = 256  # How far one worker may run ahead of another in a loop over a tiny dataset.
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,7 @@ def load_state(state: Mapping[str, Any], dataset: str) -> Cursor:
                 f" (sample {position} of epoch {epoch}) means other samples here",
                 next_epoch,
             )
-        if state["version"] not in (1, _VERSION):
-            problem = f"has version {state['version']}, and the newest known is {_VERSION}"
-            raise _refusal(problem, "upgrade trainwright")
+        require_known("this data state", state["version"], _VERSION, "checkpoint-mismatch")
         if state["dataset"] != dataset:
             raise _refusal(
                 "was saved for other shards, weights, epoch_size or batching",
@@ -72,3 +82,81 @@ def load_state(state: Mapping[str, Any], dataset: str) -> Cursor:
 
 def _refusal(problem: str, fix: str) -> InvalidValueError:
     return InvalidValueError(f"this data state {problem}", cause="checkpoint-mismatch", fix=fix)
+
+
+class Worker(NamedTuple):
+    """`team` is the same for the workers that a DataLoader started together."""
+
+    number: int = 0
+    size: int = 1
+    team: int | None = None
+
+
+@dataclass
+class _Record:
+    upcoming: Cursor = field(default_factory=Cursor)
+    current: Cursor | None = None
+    workers: int = 1
+    passes: dict[tuple[int | None, int], tuple[Cursor, set[int]]] = field(default_factory=dict)
+    reached: dict[int, tuple[int, float]] = field(default_factory=dict)
+
+
+class Epochs:
+    def __init__(self) -> None:
+        self._name = os.urandom(12).hex()
+        self._record = _Record()
+        self._passes_begun = 0
+        weakref.finalize(self, _remove, scratch_path("epochs"), self._name, os.getpid())
+
+    def begin(self, rank: int, worker: Worker) -> Cursor:
+        """Start the next pass, or join the one that another worker of the team has started."""
+        self._passes_begun += 1
+        key = worker.team, self._passes_begun
+        with self._shared(rank) as record:
+            if key not in record.passes or worker.number in record.passes[key][1]:
+                record.current, record.workers = record.upcoming, worker.size
+                record.upcoming = replace(
+                    record.current, epoch=record.current.epoch + 1, position=0
+                )
+                record.passes.pop(key, None)
+                record.passes[key] = record.current, set()
+            cursor, joined = record.passes[key]
+            joined.add(worker.number)
+            if len(joined) == worker.size:
+                del record.passes[key]
+            record.passes = dict(list(record.passes.items())[-_PASSES_KEPT:])
+            return cursor
+
+    def move_to(self, rank: int, cursor: Cursor) -> None:
+        with self._shared(rank) as record:
+            record.upcoming, record.current, record.passes, record.reached = cursor, None, {}, {}
+
+    def reach(self, rank: int, worker: Worker, epoch: int, batch: float) -> float:
+        """Note the batch that a worker reads next, and return that of its team's slowest."""
+        with self._shared(rank) as record:
+            record.reached[worker.number] = epoch, batch
+            slowest = min(record.reached.get(number, (epoch, 0)) for number in range(worker.size))
+        return slowest[1] if slowest[0] == epoch else 0
+
+    def look(self, rank: int) -> _Record:
+        with self._shared(rank) as record:
+            return record
+
+    @contextmanager
+    def _shared(self, rank: int) -> Iterator[_Record]:
+        # The folder is this user's alone, so its pickles can be trusted.
+        path = scratch_folder("epochs") / f"{self._name}.{rank}"
+        with explained("write", path), locked(path) as file:
+            if stored := file.read():
+                self._record = pickle.loads(stored)
+            yield self._record
+            file.seek(0)
+            file.write(pickle.dumps(self._record))
+
+
+def _remove(folder: Path, name: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(OSError):
+            for file in os.listdir(folder):
+                if file.startswith(name):
+                    (folder / file).unlink()

@@ -2,7 +2,7 @@
 
 from trainwright.findings.catalogue import job, machine
 from trainwright.findings.fixes import SOFT_OPEN_FILES_FIX, Cause, limit_fixes
-from trainwright.findings.model import Fix, Platform
+from trainwright.findings.report import Fix, Platform
 
 GROUPS: dict[str, tuple[Cause, ...]] = {
     "Limits": machine.LIMITS,

@@ -1,7 +1,7 @@
 """The causes that lie in the job: its files, its launch and its ranks."""
 
 from trainwright.findings.fixes import Cause
-from trainwright.findings.model import Fix
+from trainwright.findings.report import Fix
 
 # Something that the job reads or writes is missing, forbidden or wrong.
 FILES = (

@@ -1,7 +1,7 @@
 """The causes that lie in the machine: its limits, what is installed, its GPUs and links."""
 
 from trainwright.findings.fixes import CLEAN_FIX, OPEN_FILES, Cause, Wanted
-from trainwright.findings.model import Fix
+from trainwright.findings.report import Fix
 
 # The machine or the container ran out of something.
 LIMITS = (

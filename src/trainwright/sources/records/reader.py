@@ -1,24 +1,27 @@
-"""Tell a file's format, open it, and hand it to that format's reader."""
+"""Tell a file's format, open it or its archive's members, and hand each to its format's reader."""
 
 from __future__ import annotations
 
 import lzma
 import os
 import re
+import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, TextIO
+from functools import partial
+from typing import IO, NamedTuple, TextIO
 
 from trainwright.findings.errors import from_os_error
 from trainwright.sources.files import format_of, is_clutter, is_litter
 from trainwright.sources.left_out import LeftOut
-from trainwright.sources.records import archives, columnar, streams
+from trainwright.sources.records import columnar, streams
 from trainwright.sources.records.csv import read_csv
 from trainwright.sources.records.json import read_json
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, unreadable
+from trainwright.sources.records.streams import forward_only, seekable
 from trainwright.sources.records.text import read_text
 
 Item = Record | Passage | BadRecord | LeftOut
@@ -33,6 +36,8 @@ _READERS: dict[str, Callable[[TextIO, str, Reading], Iterator[Item]]] = {
 }
 _BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
+_MOST_PADDING = 1 << 17  # tar pads to 10 KiB. Far more is a download that never filled its file.
+
 
 def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iterator[Item]:
     """What one file holds, bad records included, and the account of what is passed over."""
@@ -45,7 +50,7 @@ def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iter
             raise unreadable(file, "is an office document", "save it as CSV or as plain text")
         if depth == _DEEPEST_ARCHIVE:
             raise unreadable(file, "is an archive in an archive in an archive", "unpack it first")
-        members = archives.unzipped(stream, file) if is_zip else archives.untarred(stream)
+        members = unzipped(stream, file) if is_zip else untarred(stream)
         for member in members:
             yield from _scan_member(member, file, reading, depth + 1)
     elif claimed == "parquet" or head.startswith(b"PAR1\x15"):
@@ -60,9 +65,7 @@ def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iter
         yield from _scan_characters(stream, file, reading)
 
 
-def _scan_member(
-    member: archives.Member, archive: str, reading: Reading, depth: int
-) -> Iterator[Item]:
+def _scan_member(member: Member, archive: str, reading: Reading, depth: int) -> Iterator[Item]:
     file, kind = f"{archive}/{member.name.removeprefix('./')}", format_of(member.name)
     if is_litter(member.name):
         return
@@ -107,3 +110,43 @@ def reported(file: str) -> Iterator[None]:
             problem = f"is damaged or cut short: {error}"
             raise unreadable(file, problem, "copy or download it again") from error
         raise
+
+
+class Member(NamedTuple):
+    """`open` is None for a link or a device."""
+
+    name: str
+    open: Callable[[], IO[bytes]] | None
+
+
+def unzipped(stream: IO[bytes], file: str) -> Iterator[Member]:
+    def content(entry: zipfile.ZipInfo) -> IO[bytes]:
+        try:
+            return archive.open(entry)
+        except RuntimeError as error:  # Windows packs large files as Deflate64.
+            is_locked = not isinstance(error, NotImplementedError)
+            problem = "needs a password" if is_locked else "is packed by an unknown method"
+            name = f"{file}/{entry.filename}"
+            raise unreadable(name, problem, "unpack the archive first") from error
+
+    with seekable(stream) as whole, zipfile.ZipFile(whole) as archive:
+        for entry in sorted(archive.infolist(), key=lambda entry: entry.filename):
+            if not entry.filename.endswith("/"):
+                is_link = stat.S_ISLNK(entry.external_attr >> 16)
+                yield Member(entry.filename, None if is_link else partial(content, entry))
+
+
+def untarred(stream: IO[bytes]) -> Iterator[Member]:
+    def content(entry: tarfile.TarInfo) -> IO[bytes]:
+        return forward_only(tape.extractfile(entry))  # type: ignore[arg-type]
+
+    with tarfile.open(fileobj=stream, mode="r:" if stream.seekable() else "r|") as tape:
+        while entry := tape.next():
+            if not entry.isdir():
+                yield Member(entry.name, partial(content, entry) if entry.isfile() else None)
+            tape.members.clear()  # type: ignore[attr-defined]  # It would remember millions.
+        # tarfile takes a bad or missing header for the end, which is two blocks of zeros. Reading
+        # on to the file's own end also makes a decompressor check its sum.
+        rest = tape.fileobj.read(_MOST_PADDING + 1)
+        if any(rest) or not tarfile.BLOCKSIZE <= len(rest) <= _MOST_PADDING:
+            raise tarfile.ReadError(f"neither a member nor the end is at byte {tape.offset:,}")

@@ -15,8 +15,8 @@ from functools import partial
 from itertools import chain
 from typing import IO, Any, TextIO
 
-from trainwright.sources.records.decoding import MARKED, as_utf8
 from trainwright.sources.records.model import LONGEST_RECORD, too_long
+from trainwright.storage.decoding import MARKED, as_utf8
 
 _BLOCK = 1 << 16
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")

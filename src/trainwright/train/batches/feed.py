@@ -8,29 +8,33 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from queue import Queue
+from threading import Event, Thread
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from trainwright.config.schema import Config
 from trainwright.data.sampling.order import Shuffle
 from trainwright.data.sampling.ranks import Ranks
 from trainwright.tokens.example import Example, Ids, require_known_tokens
 from trainwright.train.batches.batch import Batch, collate
 from trainwright.train.batches.identity import FORMAT
 from trainwright.train.batches.mix import Mix
-from trainwright.train.batches.prefetch import prefetch
 from trainwright.train.batches.questions import Question, choose_questions
 from trainwright.train.batches.splits import Splits
-from trainwright.train.config.schema import Config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+
 Batches = Generator[Batch, None, None]
 
 _STEPS_FETCHED_AHEAD = 32
+
+T = TypeVar("T")
 
 
 class Feed:
@@ -52,8 +56,9 @@ class Feed:
         world_size: int = 1,
         vocab_size: int | None = None,
         state: Mapping[str, Any] | None = None,
+        collate: Callable[..., Batch] = collate,
     ) -> None:
-        self._config, self._vocab_size = config, vocab_size
+        self._config, self._vocab_size, self._collate = config, vocab_size, collate
         self._ranks = Ranks.of(rank, world_size)
         self._splits = splits = Splits(config, tokenizer)
         self.seq_len, self.pace, self.stop_tokens = splits.seq_len, splits.pace, splits.stop_tokens
@@ -119,7 +124,7 @@ class Feed:
 
     def _batches(self, mix: Mix, steps: Iterator[Ids], packed: bool) -> Batches:
         packed &= self.packable
-        return prefetch(collate(each, packed=packed) for each in self._read(mix, steps))
+        return prefetch(self._collate(each, packed=packed) for each in self._read(mix, steps))
 
     def _read(self, mix: Mix, steps: Iterator[Ids]) -> Iterator[list[Example]]:
         upcoming = deque(itertools.islice(steps, _STEPS_FETCHED_AHEAD))
@@ -132,3 +137,32 @@ class Feed:
                 examples = [part for each in examples for part in each.documents(**vars(boundary))]
             yield examples
             upcoming.extend(itertools.islice(steps, 1))
+
+
+def prefetch(items: Iterable[T], ahead: int = 2) -> Generator[T, None, None]:
+    """`items` in order. An exception is raised here, in the place of the item that caused it."""
+    ready: Queue[tuple[T] | BaseException | None] = Queue(ahead)
+    closed = Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item,))
+                if closed.is_set():
+                    return
+        except BaseException as error:
+            ready.put(error)
+        else:
+            ready.put(None)
+
+    # A daemon, so that a download that hangs cannot keep the process from ending.
+    Thread(target=produce, name="trainwright-prefetch", daemon=True).start()
+    try:
+        while (result := ready.get()) is not None:
+            if isinstance(result, BaseException):
+                raise result
+            yield result[0]
+    finally:
+        closed.set()
+        while not ready.empty():
+            ready.get()

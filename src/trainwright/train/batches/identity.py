@@ -12,7 +12,7 @@ from trainwright.findings import TrainwrightError
 from trainwright.sources.documents import Files
 from trainwright.sources.files import format_of
 from trainwright.sources.parts import File
-from trainwright.storage.versions import require_known
+from trainwright.storage.errors import require_known
 from trainwright.train.batches.finetuning import Examples
 from trainwright.train.batches.reader import Part
 from trainwright.train.batches.sources import Resolved, Sources

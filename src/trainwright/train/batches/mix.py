@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainwright.config.schema import Data
 from trainwright.data.sampling.order import EpochOrder, Shuffle, apportion
 from trainwright.data.stream import Stream, count_draws
 from trainwright.storage.errors import invalid
 from trainwright.tokens.example import Example, Ids
 from trainwright.train.batches.reader import Part
 from trainwright.train.batches.windows import Windows
-from trainwright.train.config.schema import Data
 
 
 class Mix:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainwright.config.schema import Evaluation
 from trainwright.tokens.chat import answer_indices
 from trainwright.tokens.encode import Encoder
 from trainwright.tokens.layouts import Chat, Pair, Row, Tokenized, alpaca_prompt
 from trainwright.train.batches.finetuning import Examples
 from trainwright.train.batches.reader import Part
 from trainwright.train.batches.splits import Splits
-from trainwright.train.config.schema import Evaluation
 
 
 @dataclass(frozen=True)

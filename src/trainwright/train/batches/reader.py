@@ -12,12 +12,12 @@ from types import MappingProxyType
 import numpy as np
 import xxhash
 
+from trainwright.config.schema import Source
 from trainwright.findings.text import mask_secrets
 from trainwright.sources.left_out import LeftOut
 from trainwright.sources.parts import without_query
 from trainwright.storage.location import Location
 from trainwright.tokens.example import Example, Ids
-from trainwright.train.config.schema import Source
 
 Selection = range | Ids
 """Some of a reader's samples, in ascending order. A range takes no memory, however large."""

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from trainwright.data.arguments import parse_bytes
+from trainwright.config.schema import Data, Source
 from trainwright.data.formats.megatron import MegatronDataset, MegatronWriter
-from trainwright.data.storage.prefetch import Prefetcher
-from trainwright.data.storage.samples import Samples
-from trainwright.data.storage.shard import Shard
+from trainwright.data.samples import Prefetcher, Samples
+from trainwright.data.shard import Shard
 from trainwright.data.stream import Stream, open_stream
 from trainwright.findings import TrainwrightError
 from trainwright.sources.left_out import LeftOut
@@ -22,12 +21,12 @@ from trainwright.sources.records import Record
 from trainwright.sources.records.model import unused_column
 from trainwright.storage.files import explained
 from trainwright.storage.hashing import fingerprint
+from trainwright.storage.sizes import parse_bytes
 from trainwright.tokens.cache import cached
 from trainwright.tokens.encode import Encoder, require_encoder
 from trainwright.tokens.example import Example, Ids, Tokens
 from trainwright.tokens.layouts import columns_of
 from trainwright.train.batches.reader import Reader, content_hash, source_name
-from trainwright.train.config.schema import Data, Source
 
 _DEFAULTS = Stream(download_retry=4, download_timeout=60)
 # Enough to mix well, and few enough that training starts before much is fetched or unpacked.

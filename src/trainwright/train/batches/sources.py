@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from trainwright.config.schema import Data, Source
 from trainwright.findings import TrainwrightError
 from trainwright.sources.documents import Documents, Files, of_other_split
 from trainwright.sources.files import stem_of
@@ -26,7 +27,6 @@ from trainwright.storage.location import expanded, is_url
 from trainwright.tokens.layouts import KNOWN_COLUMNS
 from trainwright.train.batches.reader import source_name
 from trainwright.train.batches.shards import Shards
-from trainwright.train.config.schema import Data, Source
 
 _EVALUATED = (VALIDATION, EVAL)
 

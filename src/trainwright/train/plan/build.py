@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import signal
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 
+from trainwright.checkpoints.state import saved_state
+from trainwright.config import Config
+from trainwright.config.documents import Document, read_override
+from trainwright.config.keys import notice
+from trainwright.config.locations import misplaced_urls
+from trainwright.config.read import Format, Reading, Unreadable, interpret, read_config
+from trainwright.config.schema import Precision
+from trainwright.config.trees import Tree
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.findings.errors import from_os_error
-from trainwright.train.config import Config
-from trainwright.train.config.documents import Document, read_override
-from trainwright.train.config.keys import notice
-from trainwright.train.config.locations import misplaced_urls, saved_config
-from trainwright.train.config.read import Format, Reading, Unreadable, interpret, read_config
-from trainwright.train.config.schema import Precision
-from trainwright.train.config.trees import Tree
-from trainwright.train.plan.folder import default_out, related_runs
-from trainwright.train.plan.hub import go_offline_unless_hub_answers
+from trainwright.host.shm import SHM, read_room
+from trainwright.train.plan.defaults import choose_settings
+from trainwright.train.plan.folder import (
+    default_out,
+    judge_saved,
+    latest_save,
+    obstacles,
+    related_runs,
+)
 from trainwright.train.plan.judge import judge
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.model import Figures, Plan, Request
-from trainwright.train.plan.outputs import judge_saved, latest_save, obstacles
-from trainwright.train.plan.quick import choose_settings
-from trainwright.train.plan.survey import Survey
+from trainwright.train.plan.site import Disk
+from trainwright.train.plan.survey import Survey, go_offline_unless_hub_answers
+from trainwright.train.plan.types import Figures, Plan, Request
 from trainwright.train.schedule import Pace, total_steps, warmup_steps
 
 # A dry run is often made away from the machine that has the data, the login and the memory.
@@ -57,7 +69,8 @@ def make_plan(request: Request, machine: Machine) -> Plan:
 
 def _as_begun(config: Config, unsound: frozenset[str]) -> tuple[Config, Survey]:
     """A run keeps the length that it began with, and finetuning that cut answers still may."""
-    if saved := saved_config(config.out or ""):
+    if begun := saved_state(config.out or ""):
+        saved = begun[1].config
         data = replace(config.data, seq_len=config.data.seq_len or saved.data.seq_len)
         config = replace(config, data=data)
         if (saved.data.overlong, data.overlong) == ("cut", "auto"):  # Format 1 always cut.
@@ -107,19 +120,12 @@ def _fitted(
 
 
 def _read(request: Request, machine: Machine, settings: Tree) -> Reading:
+    site = Disk(machine.ranks, request.out, os.getenv("RUN_NAME") or os.getenv("COMPOSER_RUN_NAME"))
     if request.model is None:
-        return read_config(
-            request.files,
-            request.overrides,
-            folder=request.folder,
-            ranks=machine.ranks,
-            out=request.out,
-        )
+        return read_config(request.files, request.overrides, folder=request.folder, site=site)
     data = list(request.data) if len(request.data) > 1 else request.data[0]
     documents = [Document("", {"model": request.model, "data": data}), Document("", settings)]
-    return interpret(
-        documents, [read_override(word) for word in request.overrides], out=request.out
-    )
+    return interpret(documents, [read_override(word) for word in request.overrides], site)
 
 
 def _adapted(config: Config, format: Format, machine: Machine) -> tuple[Config, list[Finding]]:
@@ -157,3 +163,42 @@ def _figures(config: Config, unsound: frozenset[str], survey: Survey) -> Figures
         warmup_steps=int(warmup) if warmup is not None and warmup == int(warmup) else warmup,
         weight_decay=optimizer.weight_decay if optimizer else None,
     )
+
+
+def make_plan_in_child(request: Request, machine: Machine) -> Plan:
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_send_plan, args=(request, machine, receiver, sender))
+    child.start()
+    sender.close()
+    try:
+        with receiver, suppress(EOFError):
+            plan: Plan = receiver.recv()
+            return plan
+    finally:
+        child.kill()  # It has nothing to tidy up, and a user's code may have left it threads.
+        child.join()
+    raise _death(child.exitcode)
+
+
+def _death(status: int | None) -> TrainwrightError:
+    who = "the process that checks the config"
+    if status == -signal.SIGBUS and SHM.is_dir() and not read_room().free:
+        return TrainwrightError(
+            f"{who} died of SIGBUS while {SHM} was full; conda's torch needs room there to load",
+            cause="shm-exhausted",
+            fix="see what fills it, and how to enlarge it:",
+            command="trainwright check",
+        )
+    return TrainwrightError(
+        f"{who} ended with status {status}",
+        fix="see what it printed above; `--dry-run` makes the same checks in this process",
+    )
+
+
+def _send_plan(
+    request: Request, machine: Machine, receiver: Connection, sender: Connection
+) -> None:
+    receiver.close()
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        sender.send(make_plan(request, machine))

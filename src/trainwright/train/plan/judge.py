@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from trainwright.config.keys import notice
 from trainwright.findings import Finding, Fix
 from trainwright.findings.text import format_bytes
-from trainwright.train.config.keys import notice
-from trainwright.train.plan.model import Plan
+from trainwright.train.plan.types import Plan
 
 _SHORTER_WARMUP = {"llm-foundry": "scheduler.t_warmup=0.1dur", "trainwright": "schedule.warmup=10%"}
 _HIGHEST_RATE = 0.1  # Adam and Lion move every weight by about the rate in a step.

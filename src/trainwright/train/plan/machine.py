@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from trainwright.config.schema import Dtype, Precision
 from trainwright.findings.text import format_bytes
 from trainwright.host.gpus import Gpu, read_driver
 from trainwright.host.install import read_install
 from trainwright.host.limits import read_usable_memory
-from trainwright.train.config.schema import Dtype, Precision
 
 
 @dataclass(frozen=True, kw_only=True)

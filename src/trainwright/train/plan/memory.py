@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from trainwright.config import Config
+from trainwright.config.schema import Lora
 from trainwright.findings import Fix
 from trainwright.findings.text import format_bytes
-from trainwright.train.config import Config
-from trainwright.train.config.schema import Lora
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.model import Load, Memory, Shape
+from trainwright.train.plan.types import Load, Memory, Shape
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -44,7 +44,7 @@ class Sizer:
         samples = math.ceil(config.batch.size * self.packed / machine.ranks)
         load = Load(length=self.length, samples=samples, is_uneven=self.is_uneven)
         try:
-            from trainwright.train.plan.rehearsal import trace_memory
+            from trainwright.train.plan.trace import trace_memory
 
             with _silence():
                 memory = trace_memory(config, self.tokenizer, load, machine)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from trainwright.checkpoints.folder import latest_checkpoint
+from trainwright.config import Config
+from trainwright.config.schema import Data
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.findings.errors import from_os_error
-from trainwright.train.checkpoint.folder import latest_checkpoint
-from trainwright.train.config import Config
-from trainwright.train.config.schema import Data
-from trainwright.train.config.tokenizer import open_tokenizer
+from trainwright.tokens.tokenizer import BYTES, open_tokenizer
 from trainwright.train.plan.memory import Sizer
-from trainwright.train.plan.model import DataFigures, Shape
+from trainwright.train.plan.types import DataFigures, Shape
 from trainwright.train.schedule import Pace
 
 if TYPE_CHECKING:
@@ -23,10 +25,16 @@ if TYPE_CHECKING:
     from trainwright.train.batches import Description
     from trainwright.train.batches.identity import Identity
 
+
 # The one form of MPT that transformers' class computes. It takes the others without a word.
 _STOCK_MPT = {"no_bias": True, "expansion_ratio": 4, "logit_scale": None}
 _STOCK_MPT_ATTENTION = {"alibi": True, "alibi_bias_max": 8, "qk_ln": False, "prefix_lm": False}
 _BOTH_UNREACHABLE = (["hub-access"] * 2, ["file-not-found"] * 2)
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+
+_PATIENCE = 5.0  # Seconds, unless HF_HUB_ETAG_TIMEOUT gives the hub more.
+_NEED_NO_HUB = (BYTES, "CharLevelTokenizer", "json", "csv", "parquet", "text")
 
 
 class Survey:
@@ -105,7 +113,9 @@ class Survey:
         return description
 
     def _note_data_problem(self, error: TrainwrightError, config: Config) -> None:
-        if self._lacks_tokenizer and "needs a tokenizer" in error.finding.summary:
+        from trainwright.tokens.encode import NoTokenizerError
+
+        if self._lacks_tokenizer and isinstance(error, NoTokenizerError):
             return  # It follows from a problem that is already noted.
         self._note(error)
         sources = (*config.data.train, *config.data.eval)
@@ -134,7 +144,7 @@ class Survey:
 def _read_shape(config: Config, tokenizer: PreTrainedTokenizerBase | None) -> Shape:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    from trainwright.train.model import count_parameters, model_config
+    from trainwright.models import count_parameters, model_config
 
     architecture = model_config(config, tokenizer)
     kind, text = architecture.model_type, architecture.get_text_config()
@@ -166,3 +176,43 @@ def _require_stock_mpt(architecture: Any) -> None:
                     cause="config-invalid",
                     fix="run the model's own code, if you trust it: model.trust_remote_code=true",
                 )
+
+
+def go_offline_unless_hub_answers(config: Config) -> bool:
+    """True if it went offline, where whatever is cached still loads."""
+    if not _may_need_hub(config):
+        return False
+    from huggingface_hub import constants, get_session
+
+    if constants.HF_HUB_OFFLINE:
+        return False
+    patience = constants.HF_HUB_ETAG_TIMEOUT if "HF_HUB_ETAG_TIMEOUT" in os.environ else _PATIENCE
+    session, answered = get_session(), threading.Event()
+
+    def ask() -> None:
+        with suppress(Exception):
+            session.head(constants.ENDPOINT, timeout=patience, follow_redirects=False)
+            answered.set()
+
+    asking = threading.Thread(target=ask, daemon=True)  # No timeout covers a name's look-up.
+    asking.start()
+    asking.join(patience)
+    if not answered.is_set():
+        constants.HF_HUB_OFFLINE = True
+        os.environ.update(OFFLINE)
+    return not answered.is_set()
+
+
+def _may_need_hub(config: Config) -> bool:
+    sources = (*config.data.train, *config.data.eval)
+    names = (
+        config.model.name,
+        config.model.lora and config.model.lora.adapter,
+        config.tokenizer.options.get("vocab_file") or config.tokenizer.name,
+        *(source.path for source in sources if source.format in ("auto", "datasets")),
+    )
+    return any(name and name not in _NEED_NO_HUB and not _is_local(str(name)) for name in names)
+
+
+def _is_local(name: str) -> bool:
+    return os.path.exists(name) or os.path.isdir(os.path.dirname(name)) or name[0] in "./~"

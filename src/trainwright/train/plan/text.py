@@ -7,10 +7,10 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
 
+from trainwright.config import Config, Duration
+from trainwright.config.schema import Schedule, Source
 from trainwright.findings.text import format_bytes, format_list, mask_secrets, printable
-from trainwright.train.config import Config, Duration
-from trainwright.train.config.schema import Schedule, Source
-from trainwright.train.plan.model import Plan
+from trainwright.train.plan.types import Plan
 
 _MARGIN = 11
 _LONGEST_SPAN = 400

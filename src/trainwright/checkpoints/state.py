@@ -1,0 +1,162 @@
+"""What a checkpoint holds besides tensors, and whether a config may resume from it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from trainwright.checkpoints.folder import CHECKPOINTS, find_damage, list_checkpoints
+from trainwright.config import Config, Duration, from_dict, to_dict
+from trainwright.findings import Finding, Fix, TrainwrightError
+from trainwright.findings.text import counted, format_list
+from trainwright.storage.location import expanded
+
+STATE = "state.json"
+MODEL_FILES = "model"
+"""The subfolder with the transformers config, the tokenizer and the adapter's settings."""
+
+# These change where and how fast a run goes, or what it reports, but not what it learns.
+_FREE_KEYS = (
+    "batch.eval",
+    "batch.micro",
+    "checkpoints",
+    "compile",
+    "data.accept_other_tokenizer",
+    "data.cache_limit",
+    "data.leave_out",
+    "evaluation",
+    "export",
+    "import_paths",
+    "log",
+    "model.trust_remote_code",
+    "name",
+    "out",
+    "parallel",
+    "stop_every",
+)
+# What one changes to train for longer, or on another machine. The feed notices other data.
+_ANNOUNCED_KEYS = ("duration", "precision", "data.*.path", "data.*.remote")
+_ACCEPTABLE_KEYS = (
+    "optimizer.betas",
+    "optimizer.clip",
+    "optimizer.decay",
+    "optimizer.eps",
+    "optimizer.groups",
+    "optimizer.lr",
+    "optimizer.weight_decay",
+    "schedule",
+)
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    step: int
+    tokens: int
+    config: Config
+    data: Mapping[str, Any]
+    """The feed's fingerprint of the training data."""
+    world_size: int
+    microbatch_tokens: int
+    loss_scale: Mapping[str, Any]
+    base_model: Mapping[str, Any] | None
+    """The name and revision of the model whose frozen weights the checkpoint leaves out."""
+
+    def encode(self) -> bytes:
+        return json.dumps({**asdict(self), "config": to_dict(self.config)}, indent=2).encode()
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> RunState:
+        fields = json.loads((checkpoint / STATE).read_bytes())
+        return cls(**{**fields, "config": from_dict(fields["config"])})
+
+
+def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding | None:
+    """Refuse the checkpoint of a different run. Returns a warning for a change that may go on."""
+    changed = changed_keys(saved.config, config)
+    changes = {
+        key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"
+        for key, (old, new) in changed.items()
+    }
+    allowed = _ANNOUNCED_KEYS + (_ACCEPTABLE_KEYS if config.checkpoints.accept_changes else ())
+    allowed += tuple(key for key in changed if is_reread(*changed[key]))
+    if refused := [text for key, text in changes.items() if not _is_among(key, allowed)]:
+        remedy = "the old config"
+        if all(_is_among(key, allowed + _ACCEPTABLE_KEYS) for key in changes):
+            remedy = "checkpoints.accept_changes=true"
+        elif refused == [changes.get("batch.size")]:
+            remedy = f"batch.size={saved.config.batch.size}"
+        if len(refused) > _MOST_LISTED:
+            refused[_MOST_LISTED - 1 :] = [f"{len(refused) - _MOST_LISTED + 1} more keys differ"]
+        raise TrainwrightError(
+            f"{checkpoint} is from a different config: {'; '.join(refused)}",
+            cause="checkpoint-mismatch",
+            fix=f"choose another --out for a new run, or resume with {remedy}",
+        )
+    if not changes:
+        return None
+    summary = f"resuming {checkpoint} with a changed config: {format_list(changes.values())}"
+    return Finding("checkpoint-mismatch", summary, severity="warning")
+
+
+def corrected(correction: str, step: int, total: int | None) -> Finding:
+    """For a checkpoint of an older format, whose data is read differently."""
+    notes = []
+    if total and step >= total:
+        notes.append(
+            f"this data makes a run of {counted(total, 'step')}, so it ends at step {step:,}"
+        )
+    return Finding(
+        "checkpoint-mismatch",
+        correction,
+        severity="warning",
+        notes=tuple(notes),
+        fixes=(Fix("for a run that has seen no other data, start anew with another --out"),),
+    )
+
+
+def changed_keys(saved: Config, config: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each key that differs, and is not free to."""
+    before, now = dict(_flatten(to_dict(saved))), dict(_flatten(to_dict(config)))
+    if "keep_tail" not in (before["data.overlong"], now["data.overlong"]):
+        del before["data.overlong"], now["data.overlong"]  # Where they differ, so does the data.
+    pairs = {key: (before.get(key), now.get(key)) for key in {**before, **now} if not is_free(key)}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def is_reread(old: object, new: object) -> bool:
+    """Format 1 took a bare 0.03 for steps, where it is 3% of the run."""
+    steps = re.fullmatch(r"(0\.\d+|[\d.]+e-\d+) steps", str(old))
+    return steps is not None and new == str(Duration(float(steps[1]), "fraction"))
+
+
+def is_free(key: str) -> bool:
+    return _is_among(key, _FREE_KEYS)
+
+
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | list):
+        yield key, value
+        return
+    for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _flatten(item, f"{key}.{name}" if key else str(name))
+
+
+def _is_among(key: str, sections: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(f"{key}.", f"{section}.*") for section in sections)
+
+
+def saved_state(out: str | os.PathLike[str]) -> tuple[Path, RunState] | None:
+    """The latest checkpoint of a run whose state is whole. Damage is the ranks' to report."""
+    with suppress(TrainwrightError, OSError):
+        for checkpoint in reversed(list_checkpoints(Path(expanded(out), CHECKPOINTS))):
+            if not find_damage(checkpoint, lambda names: {STATE}.intersection(names)):
+                return checkpoint, RunState.read(checkpoint)
+    return None

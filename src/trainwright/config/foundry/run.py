@@ -1,0 +1,306 @@
+"""The top level of an llm-foundry config: batch, precision, FSDP, saving and logging."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from trainwright.config.foundry.loaders import read_data
+from trainwright.config.foundry.model import read_model, read_tokenizer, uses_sequence_id
+from trainwright.config.foundry.optimization import (
+    read_optimizer,
+    read_schedule,
+    take_interval,
+    take_time,
+)
+from trainwright.config.keys import Keys
+from trainwright.config.locations import Site
+from trainwright.config.schema import (
+    Batch,
+    Checkpoints,
+    Config,
+    Count,
+    Data,
+    Duration,
+    Evaluation,
+    Export,
+    Log,
+    Parallel,
+    Precision,
+    Whole,
+)
+from trainwright.storage.location import is_url
+
+_OUT_DECIDES = "--out names the folder"
+_PRECISIONS = {
+    "fp32": "fp32",
+    "amp_bf16": "bf16",
+    "amp_fp16": "fp16",
+    "bf16": "bf16",
+    "fp16": "fp16",
+}
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32", "torch.float32"), "fp32"),
+    **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16", "amp_bf16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "torch.float16", "amp_fp16"), "fp16"),
+}
+_STRATEGIES = {
+    "FULL_SHARD": Parallel(strategy="fsdp"),
+    "SHARD_GRAD_OP": Parallel(strategy="fsdp", reshard_after_forward=False),
+    "HYBRID_SHARD": Parallel(strategy="hybrid"),
+    "_HYBRID_SHARD_ZERO2": Parallel(strategy="hybrid", reshard_after_forward=False),
+    "NO_SHARD": Parallel(),
+}
+
+
+def translate(keys: Keys, file: str, site: Site) -> Config:
+    """`file` is the config's path."""
+    deciding, ranks, out = keys.ledger.deciding, site.ranks, site.out
+    with deciding("model"):
+        isolates = uses_sequence_id(keys)
+        model = read_model(keys)
+    with deciding("tokenizer"):
+        tokenizer = read_tokenizer(keys)
+    with deciding("data"):
+        seq_len = keys.need("max_seq_len", Count, 2048)
+        data = _in_its_dialect(keys, read_data(keys, seq_len, isolates=isolates))
+    with deciding("batch"):
+        batch = _read_batch(keys)
+    with deciding("duration"):
+        duration = _read_duration(keys)
+    with deciding("optimizer"):
+        optimizer = read_optimizer(keys)
+    with deciding("schedule"):
+        schedule = read_schedule(keys)
+    name = keys.take("run_name", str) or site.run_name or Path(file).stem
+    folder = _take_folder(keys, name, out)
+    if out:
+        keys.ignore("save_folder", _OUT_DECIDES, even_if_used=True)
+    config = Config(
+        model=replace(model, weights=_read_load_path(keys, site)),
+        tokenizer=tokenizer,
+        data=data,
+        batch=batch,
+        duration=duration,
+        optimizer=optimizer,
+        schedule=schedule,
+        precision=_read_precision(keys),
+        parallel=_read_parallel(keys.section("fsdp_config")),
+        compile=keys.take("compile_config", Any) is not None,
+        evaluation=_read_evaluation(keys, batch.eval * ranks if batch.eval else batch.size),
+        checkpoints=_read_checkpoints(keys, is_wanted=bool(folder or out)),
+        export=_read_callbacks(keys.section("callbacks"), name, out),
+        log=_read_loggers(keys.section("loggers")),
+        seed=keys.take("seed", Whole, 17),
+        name=name,
+        out=folder,
+        import_paths=_script_folders(file, data),
+    )
+    _read_the_rest(keys)
+    return config
+
+
+def _script_folders(file: str, data: Data) -> tuple[str, ...]:
+    """llm-foundry imports from its script's folder, and its configs lie up to two below that."""
+    imports = any(isinstance(source.preprocess, str) for source in (*data.train, *data.eval))
+    return tuple(map(str, Path(file).absolute().parents))[:3] if imports else ()
+
+
+def _in_its_dialect(keys: Keys, data: Data) -> Data:
+    """Files of 2023 have no `variables`, and were finetuned a little differently."""
+    if "variables" in keys or data.task != "finetune":
+        return data
+    keys.ledger.say(
+        "note",
+        "the loss is averaged over a step's tokens; until 2024, llm-foundry averaged microbatches",
+    )
+    return replace(data, overlong="keep_tail") if "global_seed" in keys else data
+
+
+def _read_batch(keys: Keys) -> Batch:
+    if not keys.take("accumulate_train_batch_on_tokens", bool, True):
+        keys.refuse("accumulate_train_batch_on_tokens", "the loss is always weighted by tokens")
+    keys.ignore(
+        "device_train_batch_size device_train_grad_accum n_gpus global_num_gpus",
+        "global_train_batch_size fixes the batch on any number of ranks",
+    )
+    evaluation = keys.take("device_eval_batch_size", Count | Literal["auto"], "auto")
+    return Batch(
+        size=keys.need("global_train_batch_size", Count, 1),
+        micro=keys.take("device_train_microbatch_size", Count | Literal["auto"], "auto"),
+        eval=None if evaluation == "auto" else evaluation,
+    )
+
+
+def _read_duration(keys: Keys) -> Duration:
+    duration = take_time(keys, "max_duration")
+    if duration.unit == "fraction" or not duration.amount:
+        keys.refuse("max_duration", "must be a number above 0 of ba, ep, sp or tok", "")
+    return duration
+
+
+def _read_precision(keys: Keys) -> Precision:
+    dtype = keys.choose("precision", _PRECISIONS, "amp_bf16", "precision")
+    fsdp = keys.section("fsdp_config")
+    if isinstance(fsdp.tree.get("mixed_precision"), dict):
+        mixed = fsdp.section("mixed_precision")
+        mixed.ignore("buffer_dtype", "buffers stay in fp32")
+        gather = mixed.choose("param_dtype", _DTYPES, "fp32", "dtype")
+        reduce = mixed.choose("reduce_dtype", _DTYPES, gather, "dtype")
+    else:
+        modes = {"FULL": ("fp32", "fp32"), "DEFAULT": (None, "fp32"), "PURE": (None, dtype)}
+        gather, reduce = fsdp.choose("mixed_precision", modes, "DEFAULT", "mode")
+    return Precision(dtype=dtype, gather=gather, reduce=reduce)
+
+
+def _read_parallel(keys: Keys) -> Parallel:
+    if not keys.tree:
+        return Parallel()
+    parallel: Parallel = keys.choose("sharding_strategy", _STRATEGIES, "FULL_SHARD", "strategy")
+    shard_size = keys.take("data_parallel_shard_degree", int, -1)
+    if shard_size > 0 and parallel.strategy != "ddp":
+        parallel = replace(parallel, strategy="hybrid", shard_size=shard_size)
+    checkpointing = keys.take("activation_checkpointing", bool, False)
+    keys.ignore(
+        "activation_checkpointing_reentrant activation_cpu_offload cpu_offload backward_prefetch"
+        " backward_prefetch_limit forward_prefetch forward_prefetch_limit limit_all_gathers"
+        " use_orig_params verbose sync_module_states keep_low_precision_grads ignored_modules"
+        " min_params flatten_parameters auto_wrap device_mesh process_group te_checkpoint_wrapper"
+        " te_shard_fp8_weight data_parallel_replicate_degree",
+        "it only tunes FSDP's memory and speed",
+    )
+    keys.ignore(
+        "state_dict_type sharded_ckpt_prefix_dir load_monolith_rank0_only load_planner"
+        " save_planner",
+        "checkpoints are always sharded, and load on any number of ranks",
+    )
+    return replace(parallel, activation_checkpointing=checkpointing)
+
+
+def _read_evaluation(keys: Keys, batch_size: int) -> Evaluation:
+    keys.ignore(
+        "icl_* eval_gauntlet* model_gauntlet", "benchmarks are not run; evaluate the export"
+    )
+    batches = keys.take("eval_subset_num_batches", int, -1)
+    return Evaluation(
+        every=take_interval(keys, "eval_interval", "1ep"),
+        first=keys.take("eval_first", bool, False),
+        samples=batches * batch_size if batches > 0 else None,
+    )
+
+
+def _read_checkpoints(keys: Keys, *, is_wanted: bool) -> Checkpoints:
+    keys.ignore(
+        "save_filename save_latest_filename save_ignore_keys",
+        "checkpoints are whole, in folders named step-N",
+    )
+    for name, as_we_do in (("autoresume", True), ("save_overwrite", False)):
+        if keys.take(name, bool, as_we_do) != as_we_do:
+            keys.ignore(name, "a run always resumes from its own folder", even_if_used=True)
+    every = take_interval(keys, "save_interval", "1000ba")
+    keep = keys.take("save_num_checkpoints_to_keep", int, -1 if "save_folder" in keys else 2)
+    return Checkpoints(
+        every=every if is_wanted or "save_interval" in keys else None,
+        keep=max(keep, 1) if keep >= 0 else None,
+        weights_only=keys.take("save_weights_only", bool, False),
+    )
+
+
+def _take_folder(keys: Keys, run_name: str, out: str | None) -> str | None:
+    if (folder := keys.take("save_folder", str)) is None:
+        return None
+    folder = folder.replace("{run_name}", run_name)
+    if not is_url(folder) and not re.search(r"\{\w+\}", folder):
+        return str(folder)
+    if out:
+        keys.ignore("save_folder", _OUT_DECIDES, even_if_used=True)
+    else:
+        reason = f"{folder} is not one folder on a disk, and nothing is uploaded"
+        keys.refuse("save_folder", reason, "name a local folder with --out, and copy it afterwards")
+    return None
+
+
+def _read_load_path(keys: Keys, site: Site) -> str | None:
+    keys.ignore("load_strict_model_weights", "all weights are loaded, or none")
+    path, weights_only = keys.take("load_path", str), keys.take("load_weights_only", bool, False)
+    if path is None:
+        keys.ignore(
+            "load_weights_only load_ignore_keys", "there is no load_path", even_if_used=True
+        )
+        return None
+    keys.unsupported("load_ignore_keys", "only a part of the checkpoint")
+    if (checkpoint := site.checkpoint(path)) is None:
+        keys.refuse(
+            "load_path",
+            f"{path} stands for a Composer checkpoint, which cannot be read; "
+            "without it, training would start from other weights",
+            "convert it with llm-foundry's convert_composer_to_hf.py and train the result as an "
+            "hf_causal_lm, or add load_path=null to train without it",
+        )
+    elif not weights_only:
+        fix = "add load_weights_only=true, or resume that run by naming its folder with --out"
+        keys.refuse("load_path", "only the weights of another run can be loaded", fix)
+    return checkpoint
+
+
+def _read_callbacks(keys: Keys, run_name: str, out: str | None) -> Export:
+    keys.forbid(
+        "global_lr_scaling layer_freezing curriculum_learning dataset_swap load_checkpoint",
+        "changes what is trained during the run",
+    )
+    keys.forbid("early_stopper kill_loss_spike run_timeout", "ends the run early")
+    exporter = keys.section("hf_checkpointer")
+    keys.ignore(
+        "*_monitor runtime_estimator scheduled_gc generate_callback fdiff* mono_*_saver"
+        " memory_snapshot oom_observer async_eval *_logging loss_perp_v_len mbmoe_tok_per_expert"
+        " health_checker",
+        "it only watches or reports; loss, rate and speed are in metrics.jsonl",
+    )
+    if not exporter.tree:
+        return Export()
+    folder = _take_folder(exporter, run_name, out)
+    dtype = exporter.choose("precision", _DTYPES, "float32", "dtype")
+    exporter.ignore("*", "the model is exported once, at the end; `export` converts any checkpoint")
+    return Export(
+        path=folder and os.path.join(folder, "huggingface"), dtype=dtype, merge_lora=False
+    )
+
+
+def _read_loggers(keys: Keys) -> Log:
+    options: dict[Any, str] = {
+        "tensorboard": "log_dir",
+        "wandb": "project group name entity tags",
+        "mlflow": "tracking_uri experiment_name run_name tags",
+    }
+    trackers = {}
+    for tracker in options.keys() & keys.tree.keys():
+        section = keys.section(tracker)
+        wanted = {name: section.take(name, Any) for name in options[tracker].split()}
+        trackers[tracker] = {name: value for name, value in wanted.items() if value is not None}
+        section.ignore("*", "only metrics are sent to a tracker")
+    keys.ignore("*", "this tracker is not supported; the metrics are in metrics.jsonl")
+    return Log(trackers=dict(sorted(trackers.items())))
+
+
+def _read_the_rest(keys: Keys) -> None:
+    keys.ignore(
+        "progress_bar log_to_console log_config log_traces console_log_interval python_log_level"
+        " metadata flatten_metadata profiler",
+        "progress is always shown, and every step is in metrics.jsonl",
+    )
+    keys.ignore("dist_timeout", "the launcher watches for hangs; see --stall-kill")
+    keys.ignore("tp_config", "tensor parallelism only spreads the same computation")
+    keys.ignore("spin_dataloaders", "a resume always continues at the same sample")
+    keys.ignore(
+        "expandable_segments max_split_size_mb cuda_load_lazy", "it only tunes CUDA's memory"
+    )
+    keys.unsupported("code_paths", "plug-in code")
+    keys.unsupported("only_hf_checkpoint only_composer_checkpoint", "a run that does not train")
+    # The 2023 files define these whether or not they refer to them.
+    keys.ignore(
+        "data_local data_remote global_seed tokenizer_name model_name",
+        "nothing refers to this variable",
+    )

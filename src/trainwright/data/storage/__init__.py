@@ -1,1 +1,0 @@
-"""Where shards are, and how they come to hand: remotes, the cache, and checked reads."""

@@ -1,1 +1,0 @@
-"""`peek` and `verify`: looking at finished datasets, and changing nothing."""

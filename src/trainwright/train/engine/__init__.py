@@ -1,1 +1,0 @@
-"""What happens inside a rank: `trainer` takes one step, and `loop` decides what is due when."""

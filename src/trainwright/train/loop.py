@@ -1,0 +1,189 @@
+"""The training loop: step, evaluate, save, and stop when told to."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainwright.checkpoints.folder import CHECKPOINTS
+from trainwright.checkpoints.save import Saver
+from trainwright.checkpoints.state import STATE, RunState
+from trainwright.config import Config
+from trainwright.findings import TrainwrightError
+from trainwright.findings.text import counted
+from trainwright.models.export import model_files
+from trainwright.train.batches.batch import Batch
+from trainwright.train.batches.feed import Batches, Feed
+from trainwright.train.divergence import Diverged, blame
+from trainwright.train.mesh import World
+from trainwright.train.record import Recorder
+from trainwright.train.schedule import Timeline
+from trainwright.train.signals import Requests
+from trainwright.train.trainer import Trainer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(kw_only=True)
+class Loop:
+    config: Config
+    out: Path
+    world: World
+    tokenizer: PreTrainedTokenizerBase | None
+    feed: Feed
+    timeline: Timeline
+    trainer: Trainer
+    recorder: Recorder
+    requests: Requests
+    step: int
+    tokens: int
+    checkpoint: Path | None
+    """The latest one, which may still be being written."""
+    stop_signal: int = 0
+
+    def __post_init__(self) -> None:
+        self._saver = Saver(self.out / CHECKPOINTS, self.world, self.config.checkpoints.keep)
+        self._model_files: dict[str, bytes] = {}
+        if self.world.leads:
+            self._model_files = model_files(
+                self.trainer.built, self.tokenizer, self.feed.stop_tokens
+            )
+        self._saved_step = self.step if self.checkpoint else None
+        self._saves_shared = 0
+        self._owes_save = False
+
+    def run(self) -> Path:
+        """Until the last step, a pause or a signal. Returns the checkpoint of that step."""
+        self._begin()
+        self.requests.defer_stops()
+        try:
+            self._train()
+        except TrainwrightError:
+            self._saver.wait()  # Bad data is no reason to lose the checkpoint being written.
+            raise
+        self._save(in_background=False)
+        self._saver.wait()
+        if self.step >= self.timeline.total and not self.stop_signal:
+            self._answer("after")
+        assert self.checkpoint
+        return self.checkpoint
+
+    def _begin(self) -> None:
+        model = self.config.model
+        if self.step == 0 and (model.is_pretrained or model.weights):
+            self._answer("before")
+        # A run that was stopped during an evaluation still owes it.
+        if self.world.gather(self.recorder.last_evaluation)[0] != self.step:
+            self._evaluate_if_due()
+        if self.checkpoint is None and self.timeline.saves_at(0):
+            self._save(in_background=True)
+
+    def _train(self) -> None:
+        self.recorder.start(self.step, self.tokens)
+        batches = self.feed.training(self.step, packed=self.trainer.paths.packs)
+        with closing(batches):
+            while self.step < self.timeline.total and not self._must_stop():
+                if self._owes_save:
+                    self._owes_save = False
+                    self._save(in_background=True)
+                self._take_step(next(batches))
+                self._evaluate_if_due()
+                if self.step == self.timeline.total or self._pauses():
+                    return
+                if self.timeline.saves_at(self.step):
+                    self._save(in_background=True)
+
+    def _take_step(self, batch: Batch) -> None:
+        factor = self.timeline.lr_factor(self.step)
+        result = self.trainer.step(batch, self.step + 1, factor)
+        if not math.isfinite(result.loss):
+            raise self._blame(f"the loss is {result.loss} at step {self.step + 1}", batch)
+        if result.has_bad_gradient:
+            raise self._blame(f"the gradient is not finite at step {self.step + 1}", batch)
+        self.step += 1
+        self.tokens += result.tokens
+        self.recorder.trained(
+            self.step,
+            loss=result.loss,
+            lr=self.config.optimizer.lr * factor,
+            tokens=self.tokens,
+            norm=result.gradient_norm,
+            flops=result.flops,
+        )
+
+    def _evaluate_if_due(self) -> None:
+        if not self.timeline.evaluates_at(self.step):
+            return
+        sets = self.feed.evaluation(packed=self.trainer.paths.packs)
+        totals = {label: self._evaluate(batches) for label, batches in sets.items()}
+        targets = sum(count for _, count in totals.values())
+        if targets and not self.stop_signal:
+            by_label = {label: loss / n for label, (loss, n) in totals.items() if label and n}
+            mean = sum(loss for loss, _ in totals.values()) / targets
+            self.recorder.evaluated(self.step, mean, by_label)
+
+    def _evaluate(self, batches: Batches) -> tuple[float, float]:
+        """The summed loss and its weight, over all ranks."""
+        rows, objective = self.config.batch.eval, self.trainer.objective
+        most_tokens = rows * self.feed.seq_len if rows else self.trainer.microbatch_tokens
+        loss = targets = 0.0
+        with closing(batches):
+            for batch in batches:
+                if self._must_stop():
+                    break
+                own_loss = sum(self.trainer.measure(objective.split(batch, most_tokens)))
+                losses, counts = self.world.share(own_loss, objective.weight(batch))
+                loss, targets = loss + sum(losses), targets + sum(counts)
+                if not math.isfinite(loss):  # Stopping here keeps these weights from being saved.
+                    raise self._blame(f"the held-out loss is {loss} at step {self.step}", batch)
+        return loss, targets
+
+    def _blame(self, what: str, batch: Batch) -> Diverged:
+        self._saver.wait()  # The checkpoints are then as the finding will describe them.
+        is_saved = self._saved_step == self.step
+        return blame(what, batch, self.trainer, self.world, self.checkpoint, is_saved=is_saved)
+
+    def _save(self, *, in_background: bool) -> None:
+        if self.step == self._saved_step:
+            return
+        trainer = self.trainer
+        state = RunState(
+            step=self.step,
+            tokens=self.tokens,
+            config=self.config,
+            data=self.feed.state(),
+            world_size=self.world.size,
+            microbatch_tokens=trainer.microbatch_tokens,
+            loss_scale=asdict(trainer.loss_scale) if trainer.loss_scale else {},
+            base_model=trainer.built.base_model,
+        )
+        files = {STATE: state.encode(), **self._model_files}
+        self.recorder.say("saving a checkpoint", self.step)
+        self.checkpoint = self._saver.save(
+            self.step, trainer.tensors_to_save(), files, in_background=in_background
+        )
+        self._saved_step = self.step
+        if in_background and self._saver.streamed:
+            self.recorder.say("the host has no room for a copy, so training waited", self.step)
+
+    def _answer(self, when: str) -> None:
+        if self.tokenizer is not None and (questions := self.feed.questions()):
+            self.recorder.say(f"answering {counted(len(questions), 'prompt')}", self.step)
+            self.recorder.answered(questions, when, self.trainer.answer(self.tokenizer, questions))
+
+    def _must_stop(self) -> bool:
+        """A signal to any one rank counts for all."""
+        self._saver.raise_if_failed()
+        noted = self.requests.saves
+        stops, saves = self.world.share(self.requests.stop, noted - self._saves_shared)
+        self._saves_shared = noted
+        self._owes_save |= any(saves)
+        self.stop_signal = int(max(stops))
+        return self.stop_signal != 0
+
+    def _pauses(self) -> bool:
+        return self.config.stop_every is not None and self.step % self.config.stop_every == 0

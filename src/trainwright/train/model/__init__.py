@@ -1,5 +1,0 @@
-"""The transformers model that a config describes. It knows nothing of ranks."""
-
-from trainwright.train.model.architecture import count_parameters, model_config
-
-__all__ = ["count_parameters", "model_config"]

@@ -1,0 +1,161 @@
+"""The optimizer's update, and the loss scale of fp16."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from trainwright.checkpoints.load import MODEL, OPTIMIZER, load_tensors, stored_shapes
+from trainwright.config import schema
+from trainwright.config.schema import Dtype, Precision
+from trainwright.findings import TrainwrightError
+
+
+class Lion(torch.optim.Optimizer):
+    """Steps by the sign of a momentum. Its weight decay counts as AdamW's does."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"betas": betas})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            blend, memory = group["betas"]
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.state[parameter]
+                if not state:
+                    state["exp_avg"] = torch.zeros_like(parameter)
+                weight, gradient, momentum = map(
+                    _local, (parameter, parameter.grad, state["exp_avg"])
+                )
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(momentum.lerp(gradient, 1 - blend).sign_(), alpha=group["lr"])
+                momentum.lerp_(gradient, 1 - memory)
+
+
+class Optimizer:
+    """Updates `parameters`, which are keyed as in a checkpoint and may be sharded."""
+
+    def __init__(self, settings: schema.Optimizer, parameters: Mapping[str, Tensor]) -> None:
+        self._settings = settings
+        self._parameters = {
+            key.removeprefix(MODEL): tensor
+            for key, tensor in parameters.items()
+            if tensor.requires_grad
+        }
+        groups = _groups(settings, self._parameters)
+        self._inner: torch.optim.Optimizer
+        if settings.name == "lion":
+            self._inner = Lion(groups, settings.betas)
+        else:
+            betas = (float(settings.betas[0]), float(settings.betas[1]))
+            self._inner = torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
+
+    def state_bytes(self, *, local: bool) -> int:
+        """Once the first step has made it: on this rank, or on all together."""
+        tensors = map(_local, self._parameters.values()) if local else self._parameters.values()
+        return self._settings.moments * 4 * sum(map(torch.numel, tensors))
+
+    def local_gradient_norm(self) -> Tensor:
+        """Of this rank's shards. It stays on the device."""
+        return torch.nn.utils.get_total_norm(self._gradients())
+
+    def step(self, *, lr_factor: float, norm: float, loss_scale: float) -> None:
+        """`norm` is that of the gradients once they are divided by `loss_scale`."""
+        clip = self._settings.clip
+        factor = (clip / (norm + 1e-6) if clip and norm > clip else 1.0) / loss_scale
+        if factor != 1:
+            torch._foreach_mul_(self._gradients(), factor)
+        for group in self._inner.param_groups:
+            group["lr"] = group["peak_lr"] * lr_factor
+        self._inner.step()
+
+    def zero_gradients(self, *, free: bool) -> None:
+        self._inner.zero_grad(set_to_none=free)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{OPTIMIZER}{name}.{slot}": tensor
+            for name, parameter in self._parameters.items()
+            for slot, tensor in self._inner.state.get(parameter, {}).items()
+        }
+
+    def load(self, checkpoint: Path) -> None:
+        for key in stored_shapes(checkpoint, OPTIMIZER):
+            name, _, slot = key.removeprefix(OPTIMIZER).rpartition(".")
+            parameter = self._parameters[name]
+            self._inner.state[parameter][slot] = (
+                torch.zeros((), device=parameter.device)
+                if slot == "step"
+                else torch.zeros_like(parameter)
+            )
+        load_tensors(checkpoint, self.tensors())
+
+    def _gradients(self) -> list[Tensor]:
+        return [_local(p.grad) for p in self._parameters.values() if p.grad is not None]
+
+
+def _groups(settings: schema.Optimizer, parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    members: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in parameters.items():
+        lr = settings.lr
+        decay = settings.weight_decay if settings.decay == "all" or parameter.ndim > 1 else 0.0
+        if own := next((group for group in settings.groups if re.search(group.match, name)), None):
+            lr = lr if own.lr is None else own.lr
+            decay = decay if own.weight_decay is None else own.weight_decay
+        members.setdefault((lr, decay), []).append(parameter)
+    return [
+        {"params": tensors, "lr": lr, "peak_lr": lr, "weight_decay": decay}
+        for (lr, decay), tensors in members.items()
+    ]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> Dtype:
+    if device.type != "cuda":
+        return "fp32" if precision.dtype == "auto" else precision.dtype
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision.dtype == "auto":
+        return "bf16" if has_bf16 else "fp16"
+    if "bf16" in (precision.dtype, precision.gather, precision.reduce) and not has_bf16:
+        raise TrainwrightError(
+            f"the config asks for bf16, which the {torch.cuda.get_device_name(device)} lacks",
+            cause="bf16-unsupported",
+            fix="choose fp16, which is as fast and gets a loss scale, or fp32, which is slower "
+            "and never overflows",
+        )
+    return precision.dtype
+
+
+@dataclass
+class LossScale:
+    """Multiplies the loss so that small fp16 gradients survive.
+
+    torch's GradScaler takes a pass over the gradients to find an overflow and another to unscale.
+    The gradient norm shows the first, on every rank alike, and clipping does the second.
+    """
+
+    value: float
+    good_steps: int = 0
+
+    def update(self, *, overflowed: bool, window: int | None) -> None:
+        """With no `window`, the scale is fixed."""
+        if window is None:
+            return
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value /= 2
+        elif self.good_steps >= window:
+            self.value, self.good_steps = self.value * 2, 0

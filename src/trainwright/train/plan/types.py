@@ -1,0 +1,153 @@
+"""What is asked for, and the plan that comes of it. All of it is plain data."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainwright.config import Config
+from trainwright.config.keys import KeyReport
+from trainwright.config.read import Format
+from trainwright.findings import Finding, Fix, Report
+from trainwright.sources.left_out import LeftOut, as_json
+from trainwright.train.plan.machine import Machine
+
+_DATA_IN_REPORT = ("samples", "held_out", "truncated", "fully_masked", "example")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Either `files`, or `model` and `data`."""
+
+    files: tuple[str, ...] = ()
+    folder: str | None = None
+    model: str | None = None
+    data: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+    out: str | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """A model as far as the plan needs it."""
+
+    architecture: str
+    parameters: int
+    trainable: int
+    layers: int
+    width: int
+    vocabulary: int
+    positions: int | None
+    has_position_table: bool  # So that it cannot take a longer sequence at all.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """What a step gives one rank, at most."""
+
+    samples: int
+    length: int
+    is_uneven: bool
+
+    def tokens_a_pass(self, config: Config, automatic: int) -> int:
+        """On a GPU, `automatic` is 0: one sequence is the least that a microbatch shrinks to."""
+        micro = config.batch.micro
+        most = automatic if micro == "auto" else micro * (config.data.seq_len or self.length)
+        most -= 0 if self.is_uneven else most % self.length
+        return min(max(most, self.length), self.samples * self.length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Bytes on one device, at the peak of a step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int = 0  # With all else that comes and goes, such as weights that FSDP gathers.
+    allowance: int = 0  # For what is not a tensor.
+    saving: int = 0  # Of a node's own memory, for the copy that a save is written from.
+    tokens: int = 0  # In a pass.
+    untraced: str | None = None  # Why these figures are only a formula's.
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def tensors(self) -> int:
+        return self.state + self.activations
+
+    @property
+    def total(self) -> int:
+        return self.tensors + self.allowance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """None is unknown. The batch is in sequences, and the decay as torch's AdamW counts it."""
+
+    parameters: int | None = None
+    global_batch_size: int | None = None
+    seq_len: int | None = None
+    steps: int | None = None
+    lr: float | None = None
+    warmup_steps: float | None = None
+    weight_decay: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFigures:
+    """Of `batches.Description`, which the launcher could not unpickle without importing numpy."""
+
+    task: str
+    longest: int
+    is_uneven: bool
+    layout: str
+    samples: int
+    held_out: int
+    steps_per_epoch: int | None
+    samples_per_step: float | None
+    tokens: int
+    trained_tokens: int
+    truncated: int
+    fully_masked: int
+    example: tuple[tuple[str, bool], ...]  # Spans of text, each trained or not.
+    left_out: tuple[LeftOut, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    machine: Machine
+    findings: tuple[Finding, ...]
+    format: Format | None = None
+    keys: KeyReport = field(default_factory=KeyReport)
+    written: Config | None = None  # What the input says, for any machine.
+    config: Config | None = None  # What the ranks get.
+    unsound: frozenset[str] = frozenset()  # Fields of the config that only hold stand-ins.
+    figures: Figures = Figures()
+    shape: Shape | None = None
+    data: DataFigures | None = None
+    memory: Memory | None = None
+    remedies: tuple[Fix, ...] = ()  # If that is more than the machine has.
+    resumes_from: Path | None = None
+    is_offline: bool = False
+
+    @property
+    def left_out(self) -> list[dict[str, Any]]:
+        return as_json(self.data.left_out if self.data else ())
+
+    @property
+    def report(self) -> Report:
+        memory = {"estimated": self.memory and self.memory.total, "available": self.machine.memory}
+        extra: dict[str, Any] = {
+            "plan": asdict(self.figures),
+            "keys": asdict(self.keys),
+            "data": self.data and {name: getattr(self.data, name) for name in _DATA_IN_REPORT},
+            "left_out": self.left_out,
+            "memory": memory | (asdict(self.memory) if self.memory else {}),
+        }
+        return Report.of(self.findings, **extra)

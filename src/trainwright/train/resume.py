@@ -1,0 +1,109 @@
+"""Choose the checkpoint that a run goes on from, and see that there is room for the next."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainwright.checkpoints.folder import find_damage, list_checkpoints
+from trainwright.checkpoints.state import RunState, judge_resume
+from trainwright.config import Config
+from trainwright.findings import Evidence, Finding, TrainwrightError
+from trainwright.findings.text import format_bytes, format_ranks
+from trainwright.train.mesh import World
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Path
+    state: RunState
+
+
+def require_shared(folder: Path, world: World) -> None:
+    """Each rank writes its share of a checkpoint, and may read any of it."""
+    if world.size == world.node_size:
+        return
+    marker = folder / f".shared-{os.urandom(4).hex()}"
+    if world.leads:
+        marker.touch()
+    name = world.gather(marker.name)[0]
+    sees = world.gather(name in os.listdir(folder))
+    if world.leads:
+        marker.unlink()
+    if blind := [rank for rank in range(world.size) if not sees[rank]]:
+        raise TrainwrightError(
+            f"{format_ranks(blind)} cannot see what rank 0 writes to its output folder",
+            cause="file-not-found",
+            fix="give every node the same --out, on a file system that they all mount",
+        )
+
+
+def find_damage_together(checkpoint: Path, world: World) -> list[str]:
+    """Each rank reads a share of the files."""
+    own = find_damage(checkpoint, lambda names: names[world.rank :: world.size])
+    return sorted({fault for faults in world.gather(own) for fault in faults})
+
+
+def find_resume(
+    folder: Path, config: Config, world: World, warn: Callable[[Finding], None]
+) -> Resume | None:
+    """The latest whole checkpoint, if there is any at all. Damaged ones after it are set aside."""
+    damage: dict[Path, list[str]] = {}
+    for name in reversed(world.gather([path.name for path in list_checkpoints(folder)])[0]):
+        checkpoint = folder / name
+        if faults := find_damage_together(checkpoint, world):
+            damage[checkpoint] = faults
+            continue
+        state = RunState.read(checkpoint)
+        if change := judge_resume(state, config, checkpoint):
+            warn(change)
+        for path, faults in damage.items() if world.leads else ():
+            warn(_skipped(path, faults, name, kept_as=_set_aside(path)))
+        return Resume(checkpoint, state)
+    if damage:
+        found = "; ".join(f"in {path.name}, {faults[0]}" for path, faults in damage.items())
+        raise TrainwrightError(
+            f"every checkpoint in {folder} is damaged: {found}",
+            cause="checkpoint-corrupt",
+            fix="restore one from a copy, or start again with another --out",
+        )
+    return None
+
+
+def require_space(
+    folder: Path, *, checkpoint_bytes: int, saves: int, keep: int | None, export_bytes: int
+) -> None:
+    """An old checkpoint goes only once its successor is whole, so `keep` + 1 have to fit."""
+    present = len(list_checkpoints(folder))
+    room_for = saves if keep is None else min(saves, max(1, keep + 1 - present))
+    at_the_end = saves if keep is None else min(saves, keep - present)
+    needed = max(room_for * checkpoint_bytes, at_the_end * checkpoint_bytes + export_bytes)
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < needed:  # Mounts of object stores report no size.
+        raise TrainwrightError(
+            f"this run needs {format_bytes(needed)} in {folder}, and {format_bytes(usage.free)} "
+            f"is free (each checkpoint takes {format_bytes(checkpoint_bytes)})",
+            cause="disk-full",
+            fix="free some space, choose an --out on another disk, or keep fewer checkpoints "
+            "with checkpoints.keep=1",
+        )
+
+
+def _set_aside(checkpoint: Path) -> Path:
+    """The run will write that step again, and what is left of it may still be of use."""
+    names = (f"damaged-{checkpoint.name}" + (f".{n}" if n else "") for n in itertools.count())
+    return checkpoint.rename(next(p for p in map(checkpoint.with_name, names) if not p.exists()))
+
+
+def _skipped(checkpoint: Path, faults: list[str], used: str, kept_as: Path) -> Finding:
+    return Finding(
+        "checkpoint-corrupt",
+        f"the checkpoint {checkpoint} is damaged, so the run goes on from {used}",
+        severity="warning",
+        evidence=tuple(map(Evidence, faults)),
+        notes=(f"it is kept as {kept_as.name}",),
+    )

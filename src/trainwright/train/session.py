@@ -1,0 +1,218 @@
+"""A rank's run from end to end: resume or start, train, and export."""
+
+from __future__ import annotations
+
+import gc
+import math
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainwright.checkpoints.folder import (
+    CHECKPOINTS,
+    latest_checkpoint,
+    refuse_damaged,
+)
+from trainwright.checkpoints.state import RunState, corrected
+from trainwright.config import Config
+from trainwright.config.stored import forget_secrets
+from trainwright.findings import Finding, Fix, TrainwrightError
+from trainwright.findings.text import format_list, printable
+from trainwright.launch import report_finding
+from trainwright.models.architecture import DTYPES, embedding_rows, model_config
+from trainwright.models.export import export, require_standalone
+from trainwright.tokens.tokenizer import open_tokenizer
+from trainwright.train.batches.feed import Feed
+from trainwright.train.flops import Peak
+from trainwright.train.loop import Loop
+from trainwright.train.mesh import Mesh, World
+from trainwright.train.microbatch import keep_freed_memory
+from trainwright.train.objective import Objective
+from trainwright.train.record import LeadRecorder, Recorder
+from trainwright.train.resume import (
+    Resume,
+    find_damage_together,
+    find_resume,
+    require_shared,
+    require_space,
+)
+from trainwright.train.schedule import Timeline
+from trainwright.train.signals import Requests
+from trainwright.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Ending:
+    step: int
+    total: int
+    checkpoint: Path
+    stop_signal: int
+
+
+def train_rank(
+    config: Config, out: Path, world: World, requests: Requests, objective: Objective | None = None
+) -> Ending:
+    """Every rank calls this, with the same `config` and `out`."""
+    warn: Callable[[Finding], None] = report_finding if world.leads else lambda finding: None
+    require_shared(out / CHECKPOINTS, world)
+    resume = find_resume(out / CHECKPOINTS, config, world, warn)
+    if (tokenizer := open_tokenizer(config)) is not None:
+        forget_secrets(tokenizer.init_kwargs, config.tokenizer.options)  # It saves its arguments.
+    mesh, objective = Mesh.of(config.parallel, world), objective or Objective()
+    feed = Feed(
+        config,
+        tokenizer,
+        rank=mesh.data_rank,
+        world_size=mesh.data_size,
+        collate=objective.collate,
+        vocab_size=embedding_rows(config.model, model_config(config, tokenizer), tokenizer),
+        state=resume.state.data if resume else None,
+    )
+    timeline = Timeline(config, feed.pace)
+    step = resume.state.step if resume else 0
+    if resume and resume.state.config.checkpoints.weights_only and step < timeline.total:
+        raise _cannot_resume(resume.checkpoint)
+    if resume and feed.correction:
+        warn(corrected(feed.correction, step, timeline.total))
+    timeline.total = max(timeline.total, step)  # A run that is past its end ends where it is.
+    trainer = Trainer(config, tokenizer, world, wants_packing=feed.packable, objective=objective)
+    _make_ready(trainer, config, feed, world, resume)
+
+    recorder = Recorder()
+    if world.leads:
+        _require_room(config, out, trainer, saves=timeline.saves_after(step))
+        resumed = step if resume else None
+        peak = Peak.of(world.device, DTYPES[trainer.dtype])
+        flops = peak.flops * world.size
+        recorder = LeadRecorder(
+            config, out, total=timeline.total, resumed=resumed, peak=flops, warn=warn
+        )
+        for line in describe_choices(trainer, world, peak, feed.longest):
+            recorder.say(line)
+        if resume:
+            recorder.say(f"resuming from {_shown(resume.checkpoint)}")
+    with recorder:
+        loop = Loop(
+            config=config,
+            out=out,
+            world=world,
+            tokenizer=tokenizer,
+            feed=feed,
+            timeline=timeline,
+            trainer=trainer,
+            recorder=recorder,
+            requests=requests,
+            step=step,
+            tokens=resume.state.tokens if resume else 0,
+            checkpoint=resume.checkpoint if resume else None,
+        )
+        checkpoint = loop.run()
+    return Ending(loop.step, timeline.total, checkpoint, loop.stop_signal)
+
+
+def conclude(config: Config, out: Path, ending: Ending) -> None:
+    """Rank 0's last words, and the export. It needs no other rank."""
+    if ending.stop_signal or ending.step < ending.total:
+        print(f"paused at step {ending.step} and saved; the same command goes on from there")
+        return
+    print(printable(f"finished at step {ending.step}: {_shown(ending.checkpoint)}"))
+    if config.export:
+        gc.collect()  # The trainer's memory is needed for the whole model.
+        path = config.export.folder(out)
+        export(
+            ending.checkpoint,
+            path,
+            dtype=config.export.dtype,
+            merge_lora=config.export.merge_lora,
+            trusted=config.model.trust_remote_code,
+        )
+        print(printable(f"exported the model to {_shown(path)}"))
+
+
+def stopped(ending: Ending) -> Finding:
+    return Finding(
+        "terminated-externally",
+        f"{signal.Signals(ending.stop_signal).name} stopped the run at step {ending.step} of "
+        f"{ending.total}, which is saved as {_shown(ending.checkpoint)}",
+        fixes=(Fix("run the same command again to go on from there"),),
+    )
+
+
+def _make_ready(
+    trainer: Trainer, config: Config, feed: Feed, world: World, resume: Resume | None
+) -> None:
+    if config.batch.micro != "auto":
+        trainer.microbatch_tokens = config.batch.micro * feed.seq_len
+    else:  # On a resume too, which may be on another card.
+        samples = feed.pace.samples_per_step or config.batch.size
+        trainer.fit_microbatch(feed.longest, most_rows=math.ceil(samples / trainer.mesh.data_size))
+    if resume:
+        trainer.restore(resume.checkpoint, resume.state)
+    elif config.model.weights:
+        _start_from(latest_checkpoint(config.model.weights), trainer, world)
+    if world.device.type == "cpu":
+        keep_freed_memory()
+
+
+def _start_from(checkpoint: Path, trainer: Trainer, world: World) -> None:
+    refuse_damaged(checkpoint, find_damage_together(checkpoint, world))
+    trainer.load_weights(checkpoint, RunState.read(checkpoint))
+
+
+def _require_room(config: Config, out: Path, trainer: Trainer, *, saves: int) -> None:
+    """What would make a save or the export fail is better known now."""
+    wanted, export_bytes = config.export, 0
+    if wanted and not wanted.merge_lora and trainer.built.adapter:
+        require_standalone(trainer.built.base_model)
+    elif wanted and wanted.path is None:
+        elements = sum(tensor.numel() for tensor in trainer.weights.values())
+        export_bytes = elements * DTYPES[wanted.dtype].itemsize
+    require_space(
+        out / CHECKPOINTS,
+        checkpoint_bytes=trainer.checkpoint_bytes(),
+        saves=saves,
+        keep=config.checkpoints.keep,
+        export_bytes=export_bytes,
+    )
+
+
+def _shown(path: Path) -> Path:
+    """Ranks are given absolute paths, which seldom fit a line."""
+    with suppress(ValueError, OSError):
+        return path.relative_to(Path.cwd())
+    return path
+
+
+def _cannot_resume(checkpoint: Path) -> TrainwrightError:
+    return TrainwrightError(
+        f"{checkpoint} holds weights only, so the run cannot resume from it",
+        cause="checkpoint-mismatch",
+        fix=f"start a run with another --out from these weights: model.weights={checkpoint}",
+    )
+
+
+def describe_choices(trainer: Trainer, world: World, peak: Peak, longest: int) -> Iterator[str]:
+    mesh, ranks = trainer.mesh, "one process"
+    if world.size > 1:
+        groups = f", {mesh.replicate} groups of {mesh.shard}" * (mesh.replicate > 1)
+        ranks = f"{f'FSDP2{groups}' if mesh.shard > 1 else 'DDP'} on {world.size} ranks"
+    tokens = max(trainer.microbatch_tokens, longest)
+    where = f"in {trainer.dtype} on {world.device.type}"
+    yield f"training {where}: {ranks}, at most {tokens:,} tokens a pass"
+    attention, fused = trainer.paths.attention, trainer.fused
+    means = "a document at a time" if attention else "as the model has it"
+    means = f"by {attention.kernel.name}" if attention and attention.kernel else means
+    layers = (f"; {_listed(kinds)} fused by {name}" for name, kinds in fused.used.items())
+    yield f"attention {means}{''.join(layers)}"
+    yield from trainer.paths.fallbacks
+    for name, kinds in fused.failed.items():
+        yield f"{_listed(kinds)} by {name} failed the self-test, so PyTorch stands in"
+    source = "the card's published peak" if peak.is_published else "a measured matrix product"
+    rate, unit = (peak.flops / 1e12, "T") if peak.flops >= 1e13 else (peak.flops / 1e9, "G")
+    yield f"MFU is against {source}, {rate:,.0f} {unit}FLOP/s a rank"
+
+
+def _listed(kinds: set[str]) -> str:
+    return format_list(sorted(kinds))
