@@ -216,3 +216,10 @@ def test_arguments_of_the_wrong_kind_are_explained(tmp_path):
     for wrong in (2.5, "2.5", True, None, float("inf")):
         with fails("config-invalid", "whole number"):
             whole_number("n", wrong)
+
+
+def test_a_fraction_is_not_stored_as_a_whole_number(tmp_path):
+    with MDSWriter(columns={"n": "int32"}, out=tmp_path) as writer:
+        writer.write({"n": np.float64(2.0)})
+        with pytest.raises(ValueError, match="whole number"):
+            writer.write({"n": np.float64(2.5)})

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pyarrow
+import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
@@ -76,3 +77,15 @@ def test_the_unwritten_side_of_a_holdout_is_listed(corpus):
 def test_a_source_with_nothing_left_says_why(tmp_path, capsys):
     assert command("prepare", write_jsonl(tmp_path / "a.jsonl", ["", ""]), "--out", "out") == 1
     assert "left out records: 2, since their text is empty" in said(capsys)
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_a_document_that_is_marked_against_training_is_not_written(tmp_path, name):
+    records = [{"text": "kept", "train": True}, {"text": "marked", "train": False}]
+    pa.parquet.write_table(pa.Table.from_pylist(records), tmp_path / "in.parquet")
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+    summary = prepare(Recipe([tmp_path / name], tmp_path / "out"))
+
+    assert samples_in(tmp_path / "out") == ["kept"]
+    assert [entry.count for entry in summary.left_out if "`train` is false" in entry.why] == [1]

@@ -12,11 +12,12 @@ SPLITS = {
     "train": """data.jsonl more.csv latest.jsonl constraints.jsonl Training.parquet train_val.jsonl
         by-train.md how-to-test.md blood_test_results.txt dev-setup.md unit-test-notes/a.md
         unit-test-notes/a.jsonl train/blood_test.jsonl corpus.zip/how-to-test.md Testing.md
-        evaluation.rst""",
+        evaluation.rst how-to-test.txt""",
     "validation": """val.jsonl VALID.CSV.GZ en/c4-validation.00000-of-00008.json.gz dev/a.md
-        val2017/a.json validation.txt split=val/0.parquet""",
+        val2017/a.json ptb.valid.txt validation.txt split=val/0.parquet""",
     "eval": "eval.jsonl evaluation.txt chats_evaluation.json",
     "test": """Test.jsonl test1.jsonl myTest.csv testset.tsv test.md test-00000-of-00002.txt
+        wiki.test.txt test_data.txt test-00001.txt
         Test/a.md test_data/a.jsonl training/test.jsonl test/train.jsonl a.zip/test.jsonl
         my-test.tar.gz/page.md""",
 }

@@ -4,6 +4,7 @@ import json
 
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.json
 import pyarrow.parquet
 import pytest
 
@@ -210,11 +211,80 @@ def test_columnar_files_add_no_nulls_to_calls_or_tools(tmp_path, name):
     assert "ticker" not in marked_example(config, byte_tokenizer(LLAMA3))
 
 
-MARKS = [{"label": False}, {"train": False}, {"training": "False"}, {"weight": 0}]
+def tool_of(name, **types):
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    return {
+        "type": "function",
+        "function": {"name": name, "parameters": {"properties": properties}},
+    }
+
+
+def save_by_datasets(records, folder):
+    import datasets
+
+    datasets.Dataset.from_json(str(records), cache_dir=str(folder)).to_parquet(folder / "d.parquet")
+
+
+def save_by_pyarrow(records, folder):
+    pa.parquet.write_table(pa.json.read_json(records), folder / "d.parquet")
+
+
+@pytest.mark.parametrize("save", [save_by_datasets, save_by_pyarrow])
+def test_calls_come_back_from_parquet_as_they_were_written(tmp_path, save):
+    calls = {"a": {"n": 3, "day": "2024-05-01"}, "b": {"n": 2.5, "at": "2024-05-01T10:30:00"}}
+    tools = [tool_of("a", n="integer", day="string"), tool_of("b", n="number", at="string")]
+    records = [
+        {"messages": [USER, calling({"name": name, "arguments": arguments})], "tools": tools}
+        for name, arguments in calls.items()
+    ]
+    save(write_jsonl(tmp_path / "d.jsonl", records), tmp_path)
+
+    trained = answers(make_config(tmp_path / "d.parquet", 2), LLAMA3)
+
+    assert trained == [f"CALL {name} {json.dumps(arguments)}" for name, arguments in calls.items()]
+
+
+def test_a_field_whose_shape_varies_is_not_trained_as_its_json(tmp_path):
+    asked = {"role": "user", "content": [{"type": "text", "text": "Q"}]}
+    record = {"messages": [asked, {"role": "assistant", "content": 'say "hi"\nbye'}]}
+    save_by_datasets(write_jsonl(tmp_path / "d.jsonl", [record]), tmp_path)
+
+    assert answers(make_config(tmp_path / "d.parquet", 1), SMOLLM2) == ['say "hi"\nbye']
+
+
+def test_other_spellings_of_calls_thoughts_and_tokens(config_of):
+    called = {"from": "function_call", "value": '{"name": "f", "parameters": {"city": "Oslo"}}'}
+    parts = [{"type": "thinking", "thinking": "T"}, {"type": "text", "text": "A"}]
+    by_numpy = f"[{USER}\n {ANSWER}]"
+
+    assert answers(config_of([USER, called]), LLAMA3) == [NATIVE_CALL]
+    assert answers(config_of([USER, {**ANSWER, "content": parts}]), SMOLLM2) == answers(
+        config_of([USER, {**ANSWER, "reasoning_content": "T"}]), SMOLLM2
+    )
+    assert answers(config_of({"messages": by_numpy}), SMOLLM2) == ["A"]
+    padded = {"input_ids": [0, *b"abc"], "attention_mask": [0, 1, 1, 1]}
+    assert marked_example(config_of(padded), byte_tokenizer()) == "a[bc]"
+
+
+def test_what_cannot_be_trained_as_marked_is_counted_or_refused(config_of):
+    thinking = {"role": "assistant", "content": "", "reasoning_content": "T"}
+    assert left_out(config_of([USER, thinking, USER, ANSWER]))["answers"] == 1
+    with pytest.raises(TrainwrightError, match="mark whole messages"):
+        left_out(config_of([USER, {**ANSWER, "train_detail": [{"train": False}]}]))
+
+
+MARKS = [
+    {"kto_tag": False},
+    {"train": "no"},
+    {"label": False},
+    {"train": False},
+    {"training": "False"},
+    {"weight": 0},
+]
 MARKS.append({"weight": "0.00E+00"})  # As a spreadsheet may write it.
 
 
-@pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.parametrize("mark", [*MARKS, {"masked": True}])
 @pytest.mark.parametrize("train_on_prompts", [False, True])
 def test_a_marked_message_is_never_trained(config_of, mark, train_on_prompts):
     wrong = {"role": "assistant", "content": "WRONG", **mark}

@@ -78,8 +78,13 @@ class RunState:
         return cls(**{**fields, "config": from_dict(fields["config"])})
 
 
-def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding | None:
-    """Refuse the checkpoint of a different run. Returns a warning for a change that may go on."""
+def judge_resume(
+    saved: RunState, config: Config, checkpoint: Path, *, is_corrected: bool = True
+) -> Finding | None:
+    """Refuse the checkpoint of a different run. Returns a warning for a change that may go on.
+
+    Where format 1's data `is_corrected`, its sequences may be of another length too.
+    """
     changed = changed_keys(saved.config, config)
     changes = {
         key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"
@@ -87,6 +92,7 @@ def judge_resume(saved: RunState, config: Config, checkpoint: Path) -> Finding |
     }
     allowed = _ANNOUNCED_KEYS + (_ACCEPTABLE_KEYS if config.checkpoints.accept_changes else ())
     allowed += tuple(key for key in changed if is_reread(*changed[key]))
+    allowed += ("data.seq_len",) if is_corrected and saved.data.get("format") == 1 else ()
     if refused := [text for key, text in changes.items() if not _is_among(key, allowed)]:
         remedy = "the old config"
         if all(_is_among(key, allowed + _ACCEPTABLE_KEYS) for key in changes):

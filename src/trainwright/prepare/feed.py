@@ -18,6 +18,7 @@ from trainwright.sources.left_out import LeftOut
 from trainwright.sources.parts import Part
 from trainwright.sources.records.json import kind_of
 from trainwright.sources.records.model import (
+    TEXT_FLAGS,
     BadRecord,
     Passage,
     Reading,
@@ -27,6 +28,7 @@ from trainwright.sources.records.model import (
     unused_column,
 )
 from trainwright.sources.records.text import PASSAGE, passages
+from trainwright.tokens.conventions import flag
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ITEMS = 1 << 11
@@ -138,6 +140,10 @@ class Feed:
                 yield text
             elif not (text or self._keeps_empty):
                 yield empty_record(item.file, item.line)
+            elif len(item.fields) > 1 and (mark := _mark_against(item)):
+                yield LeftOut(
+                    "records", 1, f"their `{mark}` is false or 0", "{}:{}".format(*item[1:])
+                )
             else:
                 if len(item.fields) > 1:
                     self._records[tuple(item.fields)].append(item[1:])
@@ -145,6 +151,13 @@ class Feed:
                     yield Passage(text)
                 else:
                     yield from passages([text])
+
+
+def _mark_against(record: Record) -> str | None:
+    for key in TEXT_FLAGS:
+        if key in record.fields and flag(key, record.fields[key]) is False:
+            return key
+    return None
 
 
 def _text_of(record: Record, key: str) -> str | BadRecord:

@@ -112,9 +112,9 @@ class _Rows:
                 if self.shard is not None:
                     rows = rows.shard(rows.num_shards, self.shard)
                 names = rows.column_names or ()
-                if reading.only_these_columns and set(reading.columns) <= set(names):
-                    unread = [name for name in names if name not in reading.columns]
-                    rows = rows.select_columns(list(reading.columns))
+                needed = reading.needed(names)
+                if unread := [name for name in names if name not in needed]:
+                    rows = rows.select_columns(needed)
             for batch in rows.iter(_ROWS):
                 for values in zip(*batch.values(), strict=True):
                     number += 1

@@ -27,6 +27,8 @@ _ANY = "|".join(_SPLIT_OF_WORD)
 _WORD = re.compile(rf"({_ANY})(?:set|data)?", re.I)
 _FOLDER = re.compile(rf"(?:split=)?({_ANY})(?:[ _-]?(?:set|data|dataset|split))?[ _-]?\d*", re.I)
 _PAGE = re.compile(rf"({_ANY})(?:-\d+-of-\d+)?", re.I)
+# No title is written like ptb.valid.txt or test_data.txt.
+_CORPUS = re.compile(rf"(?:[\w-]+\.)?({_ANY})(?:[_-]?(?:set|data|split|\d+))?\.txt\b", re.I)
 _TOPIC = re.compile(r"(evaluation|testing)\.(md|rst)\b", re.I)  # Any manual has such pages.
 _BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
 
@@ -43,7 +45,7 @@ def marked_split(path: str) -> str | None:
     # An archive is a folder to its members, and holds records by its own name.
     stems = [stem_of(name) for name in folders if format_of(name)]
     stems += [] if is_prose else [stem_of(file)]
-    page = None if _TOPIC.match(file) else _PAGE.fullmatch(stem_of(file))
+    page = None if _TOPIC.match(file) else _PAGE.fullmatch(stem_of(file)) or _CORPUS.match(file)
     whole = [*map(_FOLDER.fullmatch, folders + stems), page]
     if named := [canonical(match[1]) for match in whole if match]:
         return next((split for split in named if split != TRAIN), TRAIN)

@@ -140,6 +140,13 @@ class ChatTemplate:
             so_far, done = prompt + response, index + 1
         if done:
             result.leave("messages", "no trained answer follows them", len(chat.messages) - done)
+            only_think = sum(
+                message["role"] == "assistant"
+                and bool(reasoning_key(message))
+                and not (message["content"].strip() or message.get("tool_calls"))
+                for message in stored.messages[:done]
+            )
+            result.leave("answers", "they hold only reasoning, and are context", only_think)
         return result
 
     def exchange(self, chat: Chat, index: int) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from itertools import compress
 from typing import Any
 
 from trainwright.sources.left_out import LeftOut
+from trainwright.sources.records.model import TEXT_FLAGS
 from trainwright.tokens.example import IGNORE
 from trainwright.tokens.layouts import (
     MASKS,
@@ -29,27 +30,28 @@ from trainwright.tokens.layouts import (
     tokens_and_labels,
 )
 
-_TEXT_FLAGS = ("train", "training")  # A text's `label` is its class.
-RECORD_FLAGS = (*_TEXT_FLAGS, "label", "weight")
-MESSAGE_FLAGS = ("loss", *RECORD_FLAGS)
+RECORD_FLAGS = (*TEXT_FLAGS, "kto_tag", "label", "weight")
+MESSAGE_FLAGS = ("loss", "masked", *RECORD_FLAGS)
+_FLAG_WORDS = {"true": True, "false": False, "yes": True, "no": False}
+_PART_FLAGS = ("train_detail", "training_detail")  # Axolotl's.
 _CHAT_LAYOUTS = ("messages", "ShareGPT", "conversation")
 _THOUGHT_AND_CALL = re.compile(r"(.*</think>\s*)?(.*)", re.S)
 
 
 def flag(key: str, value: Any) -> bool | None:
-    """Whether `value` says to train, if it says so at all. A `label` of 0 is a class."""
-    if (text := str(value).strip().lower()) in ("true", "false"):
-        return text == "true"
+    """Whether `value` says to train, if it says so at all. A `label` of 0 or no is a class."""
+    text = str(value).strip().lower()
+    if key == "label" and text not in ("true", "false"):
+        return None
+    said = _FLAG_WORDS.get(text)
     with suppress(ValueError):
-        return (
-            None if key == "label" else {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
-        )
-    return None
+        said = {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    return None if said is None else said != (key == "masked")
 
 
 def flag_against(columns: Columns, *, as_text: bool) -> str | None:
     """The column that marks the record as not to be trained on."""
-    for key in _TEXT_FLAGS if as_text else RECORD_FLAGS:
+    for key in TEXT_FLAGS if as_text else RECORD_FLAGS:
         if key in columns:
             if (wanted := flag(key, columns[key])) is False:
                 return key
@@ -73,12 +75,46 @@ def honour(row: Row, columns: Columns, token_dtype: str, left_out: list[LeftOut]
     flags = MESSAGE_FLAGS if row.layout in _CHAT_LAYOUTS else MESSAGE_FLAGS[:-1]
     messages, unwanted = list(map(_with_tool_calls, row.messages)), []
     for index, message in enumerate(messages):
+        if any(not is_empty(message.get(key)) for key in _PART_FLAGS):
+            raise BadRecord("marks parts of a message for training", fix="mark whole messages")
         if any(flag(key, message[key]) is False for key in MESSAGE_FLAGS if key in message):
             if any(flag(key, message.get(key)) is False for key in flags):
                 unwanted.append(index)
             if message["role"] == "assistant":
                 messages[index] = {**message, "weight": 0}
     return Chat(row.layout, messages, tools or None, options, tuple(unwanted))
+
+
+def with_integers(chat: Chat) -> Chat:
+    """Arrow makes 3 into 3.0 where another tool's argument of that name is 2.5."""
+
+    def restored(value: Any, schema: Any) -> Any:
+        schema = schema if isinstance(schema, Mapping) else {}
+        if isinstance(value, Mapping):
+            known = schema.get("properties") or {}
+            return {name: restored(item, known.get(name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [restored(item, schema.get("items")) for item in value]
+        is_whole = isinstance(value, float) and value.is_integer()
+        return int(value) if is_whole and schema.get("type") == "integer" else value
+
+    def call_of(call: Record) -> Record:
+        function = call.get("function") or call
+        schema = {"properties": {"arguments": schemas.get(function["name"])}}
+        whole: Record = restored(
+            call, schema if function is call else {"properties": {"function": schema}}
+        )
+        return whole
+
+    functions = (tool.get("function") or tool for tool in _maps(chat.tools))
+    schemas = {function.get("name"): function.get("parameters") for function in functions}
+    messages = [
+        {**each, "tool_calls": list(map(call_of, each["tool_calls"]))}
+        if each.get("tool_calls")
+        else each
+        for each in chat.messages
+    ]
+    return replace(chat, messages=messages)
 
 
 def _options(value: Any) -> dict[str, Any]:
@@ -116,7 +152,12 @@ def _with_tool_calls(message: Message) -> Message:
     if not is_empty(message.get("tool_calls")):
         return {**message, "tool_calls": _calls(message["tool_calls"], "tool_calls")}
     if not is_empty(message.get("function_call")):
-        calls = list(map(wrapped, _calls(message["function_call"], "function_call")))
+        calls = [
+            wrapped(
+                {"arguments" if k == "parameters" else k: v for k, v in call.items()}
+            )  # Llama's.
+            for call in _calls(message["function_call"], "function_call")
+        ]
         return {**message, "function_call": None, "tool_calls": calls}
     return message
 

@@ -27,6 +27,7 @@ _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPT = ("instruction", "prompt", "question", "query", "problem", "user", "input")
 _CONTEXT = ("input", "context")
 _RESPONSE = ("response", "completion", "output", "answer", "solution", "assistant", "target")
+_DOCUMENT = ("text", "tokens")
 _SYSTEM = ("system", "system_prompt")
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 KNOWN_COLUMNS = ("text", *_MESSAGES, *_PROMPT, *_RESPONSE)
@@ -137,7 +138,7 @@ def recognise(columns: Columns, token_dtype: str = "int64", *, in_cells: bool = 
 
 def is_for_pretraining(record: Record) -> bool:
     try:
-        has_text = bool({"text", "tokens"} & record.keys())
+        has_text = not record.keys().isdisjoint(_DOCUMENT)
         return has_text and not _for_finetuning(Columns(record), "uint8")
     except BadRecord:
         return False
@@ -152,7 +153,7 @@ def _for_finetuning(columns: Columns, token_dtype: str, in_cells: bool = True) -
         return _tokenized(columns, token_dtype)
     if prompt and response:
         return _exchange(columns, prompt, response, in_cells)
-    if "input_ids" in columns and _first(MASKS, columns):
+    if "input_ids" in columns and (_first(MASKS, columns) or not _first(_DOCUMENT, columns)):
         return _tokenized(columns, token_dtype)
     return None
 
@@ -251,10 +252,14 @@ def _chat(messages: list[Message], columns: Columns, layout: str) -> Chat:
 
 def parsed(value: Any) -> Any:
     """What a cell holds as JSON or, when pandas wrote it, as Python. Anything else as it is."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+    for parse in (json.loads, _python) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
     return value
+
+
+def _python(text: str) -> Any:
+    return ast.literal_eval(text.replace("}\n {", "}, {"))  # numpy prints a list without commas.
 
 
 def as_list(value: Any, column: str) -> list[Any]:
@@ -289,9 +294,20 @@ def _message(item: Any, column: str) -> Message:
         )
     extras = {key: value for key, value in item.items() if key not in (role, content)}
     said = content and item[content]
+    is_answer = _ROLES[speaker] == "assistant"
+    if is_answer and isinstance(said, list) and (thoughts := list(filter(_is_thought, said))):
+        extras["reasoning_content"] = "".join(
+            p.get(p["type"]) or p.get("text") or "" for p in thoughts
+        )
+        said = [part for part in said if not _is_thought(part)]
     if _ROLES[speaker] in ("tool", "function_call") and _is_json(said):
         said = json.dumps(said, ensure_ascii=False, default=str)
     return {**extras, "role": _ROLES[speaker], "content": _content(said)}
+
+
+def _is_thought(part: Any) -> bool:
+    is_typed = isinstance(part, Mapping) and part.get("type") in ("thinking", "reasoning")
+    return is_typed and isinstance(part.get(part["type"]) or part.get("text") or "", str)
 
 
 def _is_json(value: Any) -> bool:

@@ -97,6 +97,16 @@ def test_what_is_given_for_evaluation_is_not_trained_on(folder, tokenizer):
     ]
 
 
+def test_a_loss_that_is_not_held_out_is_named(folder, tokenizer):
+    def notes(train, **data):
+        return " ".join(describe(make_config(train, **data), tokenizer).notes)
+
+    train, test = (str(folder / f"{name}.jsonl") for name in ("train", "test"))
+    assert "both trained on and evaluated" in notes(train, eval=[train])
+    assert "test.jsonl is named like held-out data" in notes([train, test])
+    assert not notes(folder, eval=[str(folder)]) and not notes(train, eval=[test])
+
+
 def test_the_splits_of_prepared_data_go_by_the_same_names(tmp_path, tokenizer):
     for split, count in {"Training": 4, "dev": 2, "test": 1}.items():
         with MDSWriter(out=str(tmp_path / split), columns={"messages": "json"}) as writer:

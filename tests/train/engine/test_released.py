@@ -85,7 +85,10 @@ def test_data_that_is_now_read_otherwise_goes_on_corrected_and_says_so_once(name
 
     said = go_on(name)
 
-    assert said.count(CORRECTED) == 1 and "changed config" not in said
+    assert said.count(CORRECTED) == 1
+    # Its length was automatic, and the examples have grown by their calls.
+    assert ("data.seq_len was 64 and is now 128" in said) == (name == "dropped tool calls")
+    assert said.count("changed config") == (name == "dropped tool calls")
     assert losses(name)[:2] == RUNS[name]["losses"][:2]
     assert losses(name)[2:] != pytest.approx(RUNS[name]["losses"][2:], abs=1e-4)
     again = plan_of(name, dry_run=True)

@@ -80,6 +80,8 @@ def _expect(value: Any, kind: type | tuple[type, ...], description: str) -> Any:
 
 def _number(dtype: np.dtype[Any]) -> Encoding:
     def encode(value: Any) -> bytes:
+        if dtype.kind != "f" and float(value) % 1:
+            raise ValueError(f"expected a whole number, not {value}")
         return bytes(dtype.type(float(value) if dtype.kind == "f" else int(value)).tobytes())
 
     return Encoding(encode, lambda data: np.frombuffer(data, dtype)[0], dtype.itemsize)

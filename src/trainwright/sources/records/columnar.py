@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from trainwright.sources.left_out import LeftOut
@@ -15,6 +17,11 @@ from trainwright.sources.records.model import (
 )
 
 _MOST_ROWS, _MOST_BYTES = 256, 1 << 24
+_JSON = "extension<arrow.json>"  # What `datasets` stores a field as, if its shape varies.
+
+
+class JsonMap(dict[str, Any]):
+    """Its nulls are its own, and not Arrow's padding."""
 
 
 def read_parquet(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Record | LeftOut]:
@@ -47,11 +54,9 @@ def _step(rows: int, size: int) -> int:
 
 
 def _columns(names: list[str], file: str, reading: Reading) -> list[str]:
-    """All of them if a wanted one is missing, so that the error can say what there is."""
     if repeated := [name for name in reading.columns if names.count(name) > 1]:
         raise unreadable(file, f"has the column {repeated[0]} twice", "rename one of them")
-    is_narrow = reading.only_these_columns and set(reading.columns) <= set(names)
-    return list(reading.columns if is_narrow else dict.fromkeys(names))
+    return reading.needed(names)
 
 
 def _rows(
@@ -64,6 +69,7 @@ def _rows(
         positions = {name: position for position, name in enumerate(batch.schema.names)}
         narrow = batch.select([positions[name] for name in columns])
         step = _step(len(narrow), narrow.nbytes)
+        encoded = [field for field in narrow.schema if _JSON in str(field.type)]
         for start in range(0, len(narrow), step):
             rows, place = narrow[start : start + step].to_pylist(), f"{file}:{number + 1}"
             yield from (unused_column(name, len(rows), place) for name in unread)
@@ -71,4 +77,18 @@ def _rows(
                 yield overridden_values(repeats * len(rows), place)
             for row in rows:
                 number += 1
+                for field in encoded:
+                    row[field.name] = _decoded(row[field.name], field.type)
                 yield Record(row, file, number)
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """With the JSON in it parsed, at any depth."""
+    if str(kind) == _JSON and value is not None:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, object_hook=JsonMap)
+    elif isinstance(value, dict):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    elif isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,9 @@ from trainwright.findings.text import excerpt
 from trainwright.sources.left_out import LeftOut
 
 LONGEST_RECORD = 1 << 28  # In characters. Only a text file's document is read in parts.
+
+#: The columns that can mark a document as not to be trained on. Its `label` is its class.
+TEXT_FLAGS = ("train", "training")
 
 SampleBy = Literal["document", "paragraph", "line"]
 
@@ -28,6 +31,12 @@ class Reading:
     """Asked of each data file in an archive, by its name `ARCHIVE/MEMBER`. It keeps the account."""
     counts_members: bool = True
     """Those that are no data files. Of several readings of an archive, one counts them."""
+
+    def needed(self, names: Sequence[str]) -> list[str]:
+        """All of them if a wanted one is missing, so that the error can say what there is."""
+        is_narrow = self.only_these_columns and set(self.columns) <= set(names)
+        wanted = (*self.columns, *TEXT_FLAGS) if is_narrow else names
+        return [name for name in dict.fromkeys(wanted) if name in names]
 
 
 class Record(NamedTuple):

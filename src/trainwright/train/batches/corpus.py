@@ -13,6 +13,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import islice
 from operator import itemgetter
@@ -29,9 +30,10 @@ from trainwright.findings.notices import progress
 from trainwright.findings.text import did_you_mean, excerpt
 from trainwright.sources.files import format_of
 from trainwright.sources.left_out import Account, LeftOut
+from trainwright.sources.records.columnar import JsonMap
 from trainwright.tokens.cache import cached
 from trainwright.tokens.chat import Rendering, allowing
-from trainwright.tokens.conventions import flag_against, honour
+from trainwright.tokens.conventions import flag_against, honour, with_integers
 from trainwright.tokens.encode import Encoded, Encoder
 from trainwright.tokens.example import Tokens
 from trainwright.tokens.layouts import (
@@ -53,7 +55,7 @@ from trainwright.train.batches.sources import source_records
 _FREE_MAPS = ("tool_calls", "function_call", "tools", "functions", "chat_template_kwargs")
 _format_of = lru_cache(maxsize=1)(format_of)
 
-_FORMAT = 4
+_FORMAT = 5
 _MOST_UNKNOWN = 0.01  # Of the characters.
 _FORMAT_1_FIELDS = {
     "Chat": ("layout", "messages", "tools"),
@@ -131,7 +133,7 @@ class Rows:
         self, fields: Record, unread: list[str], file: str, left_out: list[LeftOut]
     ) -> Row | None:
         kind = _format_of(file)
-        if self.source.format == "datasets" or kind in ("parquet", "arrow"):
+        if is_columnar := self.source.format == "datasets" or kind in ("parquet", "arrow"):
             fields = self._unpadded(fields)
         columns = Columns(fields)
         if key := flag_against(columns, as_text=self._as_text):
@@ -140,6 +142,8 @@ class Rows:
             return None
         bare = self._bare(columns)
         row = honour(bare, columns, self._dtype, left_out)
+        if is_columnar and isinstance(row, Chat) and row.tools:
+            row = with_integers(row)
         self.is_corrected |= row != bare or (row.layout == IN_CELLS and kind != "csv")
         for names, why in (
             (unread, "preprocessing does not read it"),
@@ -156,9 +160,13 @@ class Rows:
 
     def _unpadded(self, value: Any, is_free: bool = False) -> Any:
         """In a column of maps, Arrow gives each the keys of all the others, as nulls."""
+        if isinstance(value, JsonMap):
+            return value
+        if isinstance(value, datetime) and is_free:  # Its JSON reader takes such text for a time.
+            return value.isoformat().removesuffix("T00:00:00")
         if isinstance(value, list) and value and isinstance(value[0], tuple) and is_free:
             value, self.is_corrected = dict(value), True  # Its own type for maps.
-        if isinstance(value, list) and value and isinstance(value[0], Mapping | list):
+        if isinstance(value, list) and value and isinstance(value[0], Mapping | list | datetime):
             return [self._unpadded(item, is_free) for item in value]
         if not isinstance(value, Mapping):
             return value

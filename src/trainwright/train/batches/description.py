@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,6 +16,8 @@ from trainwright.config.schema import Config, Data, Source
 from trainwright.data.formats.megatron import megatron_prefix
 from trainwright.findings.text import format_list
 from trainwright.sources.left_out import Account, LeftOut
+from trainwright.sources.parts import File
+from trainwright.sources.splits import TRAIN, marked_split
 from trainwright.sources.stored import fetch_side_file
 from trainwright.storage.errors import invalid
 from trainwright.storage.location import normalize
@@ -23,6 +26,7 @@ from trainwright.tokens.example import IGNORE, Example, require_known_tokens
 from trainwright.tokens.provenance import Provenance, read_provenance
 from trainwright.train.batches.identity import Identity
 from trainwright.train.batches.reader import Part, source_name
+from trainwright.train.batches.sources import Resolved
 from trainwright.train.batches.splits import Splits
 from trainwright.train.batches.windows import Windows
 from trainwright.train.schedule import Pace
@@ -129,6 +133,14 @@ def _provenance(source: Source) -> Provenance | None:
         return read_provenance(folder)
 
 
+def _places(source: Resolved) -> set[object]:
+    """An archive or a hub dataset holds several splits in one place."""
+    whole: set[object] = {(source.remote or source.path, source.split, source.part)}
+    return {
+        (part.place, not isinstance(part, File) and source.found_split) for part in source.parts
+    } or whole
+
+
 def _notes(
     config: Config, splits: Splits, tokenizer: PreTrainedTokenizerBase | None
 ) -> Iterator[str]:
@@ -136,6 +148,15 @@ def _notes(
         yield "the tokenizer has no chat template, so ChatML is used, and exported with the model"
     if splits.train.size < splits.samples_per_step and config.data.drop_last:
         yield f"the samples ({splits.train.size:,}) do not fill a batch, so each step repeats some"
+    sources = splits.sources
+    evaluated = {place for source in sources.eval for place in _places(source)}
+    for source in sources.train:
+        name = source_name(source)
+        if not evaluated.isdisjoint(_places(source)):
+            yield f"{name} is both trained on and evaluated, so that loss is not a held-out one"
+        marks = {marked_split(os.path.basename(part.name)) for part in source.parts}
+        if len(sources.train) > 1 and not source.split and marks and not marks & {None, TRAIN}:
+            yield f"{name} is named like held-out data, and is trained on as `data.train` asks"
     if config.data.eval and not splits.evaluation:
         yield "the evaluation data holds no sample, so nothing is evaluated"
 

@@ -68,16 +68,24 @@ def make_plan(request: Request, machine: Machine) -> Plan:
 
 
 def _as_begun(config: Config, unsound: frozenset[str]) -> tuple[Config, Survey]:
-    """A run keeps the length that it began with, and finetuning that cut answers still may."""
+    """A run keeps its length, unless that was automatic and its corrected examples need more."""
     if begun := saved_state(config.out or ""):
-        saved = begun[1].config
-        data = replace(config.data, seq_len=config.data.seq_len or saved.data.seq_len)
-        config = replace(config, data=data)
-        if (saved.data.overlong, data.overlong) == ("cut", "auto"):  # Format 1 always cut.
-            survey = Survey(cutting := replace(config, data=replace(data, overlong="cut")), unsound)
-            if survey.data and survey.data.task == "finetune":
+        saved, given = begun[1].config.data, config.data
+        config = replace(config, data=replace(given, seq_len=given.seq_len or saved.seq_len))
+        if (saved.overlong, given.overlong) == ("cut", "auto"):  # Format 1 always cut.
+            cutting = replace(config, data=replace(config.data, overlong="cut"))
+            if begun[1].data["format"] == 1 and not given.seq_len:
+                anew = Survey(free := replace(config, data=replace(given, overlong="cut")), unsound)
+                is_corrected = anew.identity and anew.identity.is_corrected
+                if is_corrected and _finetunes(anew) and (anew.seq_len or 0) > (saved.seq_len or 0):
+                    return free, anew
+            if _finetunes(survey := Survey(cutting, unsound)):
                 return cutting, survey
     return config, Survey(config, unsound)
+
+
+def _finetunes(survey: Survey) -> bool:
+    return survey.data is not None and survey.data.task == "finetune"
 
 
 def _fitted(

@@ -146,7 +146,7 @@ def judge_saved(
         return
     checkpoint, state = saved
     try:
-        change = judge_resume(state, config, checkpoint)
+        change = judge_resume(state, config, checkpoint, is_corrected=identity.is_corrected)
         correction = identity.check(state.data)
     except TrainwrightError as error:
         yield error.finding
