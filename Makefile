@@ -6,13 +6,16 @@ PINS = $(shell $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11)
 PEERS := $(VENV)-interop
 BENCHMARKS := $(filter-out %_support.py %/gpu_trial.py,$(wildcard benchmarks/*.py))
 
-.PHONY: demo test lint format interop bench gpu-trial docs constraints clean
+.PHONY: demo test test-slow lint format interop bench gpu-trial docs constraints clean
 
 demo: $(VENV)/.train
 	$(BIN)/trainwright demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

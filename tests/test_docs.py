@@ -14,7 +14,8 @@ from trainwright.cli.main import main, parse
 from trainwright.config.read import read_config
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-ALL_PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")]
+TUTORIALS = REPOSITORY / "docs/tutorials"
+ALL_PAGES = [*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")]
 HUB_MODEL = re.compile(r"(HuggingFaceTB/\S+|(openai-community/)?gpt2)$")
 # These take many seconds, and have tests of their own. Here they only have to parse.
 TESTED_ELSEWHERE = {"--probe", "accelerate", "allenai/c4", "gpu", "demo"}
@@ -74,6 +75,27 @@ def test_commands_run(page, readers_folder, capsys):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_runs(page, readers_folder):
     exec("".join(blocks(page, "python")), {})
+
+
+def test_the_finetuning_tutorial_plans_what_it_shows(readers_folder, capsys):
+    exec(blocks(TUTORIALS / "finetune.md", "python")[0], {})
+    for words in commands(TUTORIALS / "finetune.md"):
+        assert main([*(HUB_MODEL.sub("model", word) for word in words), "--dry-run"]) == 0
+        shown = " ".join(capsys.readouterr().out.split())
+        assert "38 samples" in shown and "30 steps" in shown and "[[Ahoy, captain ant!" in shown
+
+
+def test_the_crash_tutorial_fails_as_it_shows_and_its_fix_works(tmp_path):
+    page, script = TUTORIALS / "crash.md", tmp_path / "train.py"
+    (words,), (code,), (diff,) = commands(page), blocks(page, "python"), blocks(page, "diff")
+    script.write_text(code)
+    said = " ".join(trainwright(*words, cwd=tmp_path).stderr.split())
+    shown = " ".join(blocks(page, "text")[0].split())
+    assert re.sub(r"collective \d+", "", shown) in re.sub(r"collective \d+", "", said)
+
+    old, new = ("".join(re.findall(rf"(?m)^\{sign}(.*\n)", diff)) for sign in "-+")
+    script.write_text(code.replace(old, new))
+    assert trainwright(*words, cwd=tmp_path).returncode == 0 and (tmp_path / "model.pt").exists()
 
 
 @pytest.mark.parametrize("page", ["config.md", "finetune.md"])

@@ -10,6 +10,7 @@ import pytest
 from tests.support import REPOSITORY
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_part_runs_without_a_gpu_and_one_that_fails_stops_no_other(tmp_path):
     command = [sys.executable, REPOSITORY / "benchmarks/gpu_trial.py", "--out", tmp_path / "file"]
