@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 Dtype = Literal["fp32", "bf16", "fp16"]
-Loss = Literal["tool_calls", "tools", "reasoning", "messages", "characters", "records"]
+Droppable = Literal["tool_calls", "tools", "reasoning", "messages", "characters", "records"]
 NEOX_TYPES = (
     "GPT2BPETokenizer",
     "HFGPT2Tokenizer",
@@ -226,7 +226,7 @@ class Data:
     # What the chat template or the tokenizer may drop from a record without stopping the run.
     # The template is then given no place for `tool_calls`, `tools` or `reasoning`.
     # `records` skips each record that would be refused.
-    leave_out: tuple[Loss, ...] = ()
+    leave_out: tuple[Droppable, ...] = ()
     # A step takes int(batch.size * this) examples. auto: as many as fill batch.size rows.
     packing_ratio: Positive | Literal["auto"] = 1.0
 

@@ -1,4 +1,7 @@
-"""What training minimizes. For another loss, subclass `Objective` and give it to `train_rank`."""
+"""What training minimizes. 
+
+For another loss, subclass `Objective`, and have `rank.py` give it to `session.train_rank`.
+"""
 
 from __future__ import annotations
 
