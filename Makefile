@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 # Some of the pinned versions need Python 3.11, so 3.10 takes the newest that it can.
 PINS = $(shell $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' && echo -c constraints.txt)
 PEERS := $(VENV)-interop
+SLURM := $(VENV)-slurm
 BENCHMARKS := $(filter-out %_support.py %/gpu_trial.py,$(wildcard benchmarks/*.py))
 
-.PHONY: demo test test-slow lint format interop bench gpu-trial docs constraints clean
+.PHONY: demo test test-slow test-slurm lint format interop bench gpu-trial docs constraints clean
 
 demo: $(VENV)/.train
 	$(BIN)/trainwright demo
@@ -16,6 +17,10 @@ test: lint
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
+
+# As root, on Debian 12. Slurm has no authentication there, so it gets a network of its own.
+test-slurm: $(VENV)/.dev $(SLURM)/usr
+	SLURM_ROOT="$(abspath $(SLURM))" unshare --net --pid --fork --mount-proc $(BIN)/pytest -m slurm tests/slurm
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -61,6 +66,9 @@ $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile $(PINS) --editable '.[$*]'
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' src $(VENV)/lib || true
 	touch $@
+
+$(SLURM)/usr:
+	scripts/slurm-env.sh $(SLURM)
 
 $(PEERS)/.made: scripts/peer-env.sh $(VENV)/.dev
 	scripts/peer-env.sh $(VENV) $(PEERS)

@@ -1,4 +1,4 @@
-# Two nodes of 8 GPUs. The claim `workspace` holds train.py, and both pods mount it.
+# Two nodes of 8 GPUs, on Kubernetes 1.29 or later. The claim `workspace` holds train.py, and both pods mount it.
 #   kubectl apply -f kubernetes.yaml
 apiVersion: v1
 kind: Service
@@ -17,7 +17,12 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 0
+  backoffLimitPerIndex: 10  # The pods fail together, so each counts the same attempts.
+  maxFailedIndexes: 0
+  podFailurePolicy:
+    rules:
+      - action: FailJob  # The cause would recur.
+        onExitCodes: {containerName: train, operator: In, values: [42]}
   template:
     spec:
       subdomain: train
@@ -35,13 +40,19 @@ spec:
             - --node-rank=$(NODE_INDEX)
             - --nproc-per-node=8
             - --master-addr=train-0.train
-            - --run-dir=/workspace/runs/train
+            - --run-dir=/workspace/runs/train/attempt-$(ATTEMPT)
+            - --no-retry-status=42
+            - --stall-kill=1800
             - train.py
           env:
             - name: NODE_INDEX
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: ATTEMPT
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-index-failure-count']
           resources:
             limits: {nvidia.com/gpu: 8, memory: 512Gi}
           securityContext:

@@ -17,6 +17,7 @@ from tests.support import TRAINWRIGHT, read_report, trainwright
 
 JOBS = Path(__file__).parent / "jobs"
 SHAPES = JOBS / "shapes.py"
+FAST = {"TRAINWRIGHT_CLOCK_SPEED": "3"}
 PRELUDE = """\
 import os, signal, subprocess, sys, time
 from pathlib import Path

@@ -79,7 +79,7 @@ def test_names_of_one_nccl_operation_are_no_mismatch():
 
 
 def test_one_snapshot_is_no_proof():
-    assert not judged(member(0, WAITING), member(1, OTHER_CALL, quiet=4.0))[2]
+    assert not judged(member(0, WAITING), member(1, OTHER_CALL, quiet=1.0))[2]
 
 
 def test_different_sizes_are_a_warning_and_no_proof():
@@ -161,7 +161,7 @@ NO_RECORDER = {"has_recorder": False, "history": None}
 def test_stacks_alone_warn_and_never_end_a_job(tmp_path):
     stuck = node(member(0, stack=IN_RECV, **NO_RECORDER), member(1, **NO_RECORDER))
     run_dir, limits = RunDir(tmp_path), Supervision(stall_warn=5, stall_kill=10)
-    journal = Journal(run_dir, quiet=True, extra={})
+    journal = Journal(Job(command=()), Supervision(quiet=True), run_dir)
     watch = Watch(Job(command=("job",)), limits, stuck, run_dir, journal)
     assert not watch.look(stuck, clock=20.0)
     assert journal.findings[0].ranks == (1,)
@@ -253,7 +253,7 @@ def test_a_stop_signal_hides_neither_an_oom_kill_nor_a_proven_deadlock():
     killed = node(died(0, -9, 1.0), member(1), oom_kills=1, oom_killed_at=1.0, stopped_by=15)
     assert blame([killed]).findings[0].cause == "host-oom"
     stuck = node(member(0, WAITING), member(1, OTHER_CALL), stopped_by=2)
-    verdict = blame([replace(stuck, suspicion=find_hang([stuck]).finding)])
+    verdict = blame([replace(stuck, stall=find_hang([stuck]).finding)])
     assert [f.cause for f in verdict.findings] == ["collective-mismatch", "terminated-externally"]
 
 
@@ -296,7 +296,7 @@ def test_evidence_survives_json_and_a_newer_format_is_refused():
     whole = node(member(0, WAITING, error=raised("E")), verdict=Finding("rank-stalled", "s"))
     assert Node.from_json(whole.to_json()) == whole
     with pytest.raises(TrainwrightError, match="upgrade"):
-        Node.from_json(whole.to_json().replace('"format": 1', '"format": 2'))
+        Node.from_json(whole.to_json().replace('"format": 2', '"format": 3'))
 
 
 def test_a_peer_counts_only_once_its_file_has_changed(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.launch.running import (
     SHAPES,
     cause_of,
+    is_gone,
     needs_recorder,
     pid_in,
     run,
@@ -17,7 +19,7 @@ from tests.launch.running import (
     verdict_of,
     wait_for,
 )
-from tests.support import trainwright
+from tests.support import read_report, trainwright
 from trainwright.launch.environment import free_port
 
 
@@ -52,6 +54,43 @@ def test_a_shared_run_directory_gives_both_nodes_the_verdict(tmp_path, two_nodes
     assert "rank 1: KeyError" in (tmp_path / "node0").read_text()
 
 
+def test_two_nodes_recover_from_a_crash_and_from_a_hang_and_tell_each_once(tmp_path, two_nodes):
+    body = """
+        import torch.distributed as dist
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if (attempt, RANK) == (0, 3):
+            raise KeyError("once")
+        if (attempt, RANK) == (1, 2):
+            time.sleep(1000)
+        if attempt == 0:  # As on NCCL, where no rank notices that a peer has gone.
+            time.sleep(1000)
+        dist.barrier()
+        """
+    flags = ["--nproc-per-node", 2, "--max-restarts", 2, "--stall-kill", 20]
+    nodes = two_nodes(*flags, "--on-event", "cat >> heard", script(tmp_path, body))
+    assert [node.wait() for node in nodes] == [0, 0], (tmp_path / "node0").read_text()
+    report = read_report(tmp_path / "run")
+    restarts = [f for f in report["findings"] if "restarted" in "".join(f["notes"])]
+    blamed = [(finding["cause"], finding["ranks"]) for finding in restarts]
+    assert blamed == [("user-exception", [3]), ("rank-stalled", [2])]
+    assert report["job"]["attempts"] == 3
+    heard = [json.loads(line)["event"] for line in (tmp_path / "heard").read_text().splitlines()]
+    assert heard == ["start", "restart", "restart", "finish"]
+
+
+def test_the_first_node_outlasts_the_others(tmp_path, two_nodes):
+    body = "ready(); after('ready0'), after('ready1'); time.sleep(2); RANK and after('go')"
+    first, second = two_nodes(script(tmp_path, body))
+    worker = pid_in(tmp_path / "ready0")
+    wait_for(lambda: is_gone(worker))
+    with pytest.raises(subprocess.TimeoutExpired):
+        first.wait(2)
+    (tmp_path / "go").touch()
+    assert (first.wait(), second.wait()) == (0, 0)
+
+
 def test_separate_run_directories_say_how_to_merge_and_merge(tmp_path, two_nodes):
     for node in two_nodes(SHAPES, "exception", run_dirs=("a", "b")):
         node.wait()
@@ -63,18 +102,6 @@ def test_separate_run_directories_say_how_to_merge_and_merge(tmp_path, two_nodes
         "user-exception",
         [1],
     )
-
-
-def test_the_lowest_node_writes_the_report_even_if_it_is_not_the_last(tmp_path, two_nodes):
-    job = script(tmp_path, "ready()\nafter(f'go{RANK}')")
-    first, second = two_nodes(job)  # Each has a warning to report: gloo is held to the loopback.
-    pid_in(tmp_path / "ready0"), pid_in(tmp_path / "ready1")
-    (tmp_path / "go0").touch()
-    assert first.wait() == 0
-    written = (tmp_path / "run/report.json").stat().st_ino
-    (tmp_path / "go1").touch()
-    assert second.wait() == 0
-    assert (tmp_path / "run/report.json").stat().st_ino == written
 
 
 def test_the_cause_on_a_node_that_never_started_outlasts_its_waiting_peer(tmp_path):

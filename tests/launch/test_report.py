@@ -32,12 +32,14 @@ def test_a_jobs_own_keys_are_in_the_report_however_it_ends(tmp_path, program, np
 
 def test_they_are_in_the_report_of_a_job_that_still_runs(tmp_path):
     stall = Finding("rank-stalled", "rank 1 is late", "warning")
-    Journal(RunDir(tmp_path), True, EXTRA).add(stall, while_running="the job is still running")
+    Journal(Job(command=(), report_extra=EXTRA), Supervision(quiet=True), RunDir(tmp_path)).add(
+        stall, while_running="the job is still running"
+    )
     assert read_report(tmp_path)["left_out"] == EXTRA["left_out"]
 
 
 def test_the_journal_says_that_it_is_full(tmp_path):
-    journal = Journal(RunDir(tmp_path), True, {})
+    journal = Journal(Job(command=(), report_extra={}), Supervision(quiet=True), RunDir(tmp_path))
     for number in range(60):
         journal.add(Finding("not-checked", str(number), "warning"))
     summaries = [finding.summary for finding in journal.findings]

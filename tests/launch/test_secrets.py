@@ -77,7 +77,7 @@ def test_secrets_stay_in_logs_that_only_their_owner_reads(tmp_path, seed, end):
     logs = ("rank0.log", "rank1.log", "rank0.log.previous", "out1.txt", "stderr.log")
     assert leaks(tmp_path, secrets) == dict.fromkeys(logs, 0o600)
     assert cause_of(tmp_path)["ranks"] == [0, 1]
-    (evidence,) = (tmp_path / "run/evidence").iterdir()
+    (evidence,) = (tmp_path / "run/evidence").glob("*.json")
     assert "https://me:***@example.com/a.py" in evidence.read_text()
     shown = [result.stderr.partition("\nerror[")[2], (tmp_path / "sent").read_text()]
     shown += [trainwright(command, tmp_path / "run").stdout for command in ("stacks", "explain")]

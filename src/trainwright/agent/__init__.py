@@ -12,10 +12,13 @@ CLOCK_SPEED = float(os.environ.get("TRAINWRIGHT_CLOCK_SPEED", 1))
 ADDRESS_VARIABLE = "TRAINWRIGHT_ADDRESS"
 # Which of the launcher's children this process is, or descends from.
 CHILD_VARIABLE = "TRAINWRIGHT_CHILD"
-# The seconds without progress after which a rank reads its Flight Recorder's entries.
+# The seconds without progress by which a rank has read its recorder's entries, at the latest.
 PATIENCE_VARIABLE = "TRAINWRIGHT_PATIENCE"
-# After this many seconds without progress, a rank has read them a second time.
-CONFIRMED_AFTER = 6.0
+PATIENCE = 4.0
+# After this many seconds without progress, what is unfinished has been seen so twice.
+CONFIRMED_AFTER = 2.0
+# Set where torchrun keeps one store for all attempts, and every node counts them alike.
+ONE_STORE_VARIABLE = "TRAINWRIGHT_ONE_STORE"
 # The name under which sitecustomize loads this package.
 PACKAGE = "_trainwright_agent"
 # The most that one message may hold; the kernel's default limit is a little higher.

@@ -7,9 +7,11 @@ a process group. Their helpers, such as DataLoader workers, do not.
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import functools
 import os
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,8 +20,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from . import ADDRESS_VARIABLE, collectives
-from .reporter import Reporter
+from . import ADDRESS_VARIABLE, ONE_STORE_VARIABLE, collectives
+from .reporter import Reporter, tell_stack_on_request
 
 _OWNER_VARIABLE = "TRAINWRIGHT_OWNER"
 _IDENTITY = (ADDRESS_VARIABLE, "RANK", "LOCAL_RANK", "TORCHELASTIC_RUN_ID")
@@ -144,6 +146,19 @@ def _after_c10d(c10d: Any) -> None:
     c10d.init_process_group = init_process_group
 
 
+def _after_rendezvous(rendezvous: Any) -> None:
+    """Restarted ranks would find the addresses of the dead ones, and wait for them for ever."""
+    real, restarts = rendezvous._create_c10d_store, os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+    @functools.wraps(real)
+    def _create_c10d_store(*args: Any, **kwargs: Any) -> Any:
+        prefixed = sys.modules["torch.distributed"].PrefixStore
+        return prefixed(f"attempt{restarts}", real(*args, **kwargs))
+
+    if ONE_STORE_VARIABLE in os.environ and restarts != "0":
+        rendezvous._create_c10d_store = _create_c10d_store
+
+
 def _place_in_world(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int | None, int | None]:
     """The rank and world size that a call of init_process_group asks for."""
     given = {**dict(zip(("backend", "method", "timeout", "world_size", "rank"), args)), **kwargs}
@@ -165,6 +180,51 @@ def _after_spawn(spawn: Any) -> None:
         return real(function, index, *rest)
 
     spawn._wrap = _wrap
+
+
+def _after_optimizer(optimizer: Any) -> None:
+    def stepped(*_: object) -> None:
+        # Traced, the count would be a guard, and each step would compile anew.
+        if not sys.modules["torch"].compiler.is_compiling() and _reporter is not None:
+            _reporter.steps += 1
+
+    if sys.modules["torch"].__version__ >= "2.3":
+        optimizer.register_optimizer_step_post_hook(stepped)
+
+
+def _after_dataloader(dataloader: Any) -> None:
+    """Batches show that an evaluation advances, and the last one explains uneven ranks."""
+    real = dataloader._BaseDataLoaderIter.__next__
+
+    @functools.wraps(real)
+    def __next__(self: Any) -> Any:
+        try:
+            batch = real(self)
+        except StopIteration:
+            if _reporter is not None:
+                _reporter.has_ended_loader = True
+            raise
+        if _reporter is not None:
+            _reporter.batches += 1
+            _reporter.has_ended_loader = False
+        return batch
+
+    dataloader._BaseDataLoaderIter.__next__ = __next__
+
+
+def _after_worker(worker: Any) -> None:
+    real = worker._worker_loop
+
+    @functools.wraps(real)
+    def _worker_loop(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(Exception):
+                rank_pid = int(os.environ[_OWNER_VARIABLE].partition(" ")[0])
+                stack.enter_context(tell_stack_on_request(os.environ[ADDRESS_VARIABLE], rank_pid))
+                stack.callback(faulthandler.unregister, signal.SIGURG)
+            return real(*args, **kwargs)
+
+    worker._worker_loop = _worker_loop
 
 
 def _after_process(process: Any) -> None:
@@ -196,7 +256,11 @@ class _AfterImport:
             "multiprocessing.process": _after_process,
             "torch": _after_torch,
             "torch.distributed.distributed_c10d": _after_c10d,
+            "torch.distributed.rendezvous": _after_rendezvous,
             "torch.multiprocessing.spawn": _after_spawn,
+            "torch.optim.optimizer": _after_optimizer,
+            "torch.utils.data._utils.worker": _after_worker,
+            "torch.utils.data.dataloader": _after_dataloader,
         }
         self._finding: set[str] = set()
 

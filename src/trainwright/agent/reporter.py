@@ -30,6 +30,7 @@ from . import (
 )
 
 _INTERVAL = 1
+_RECORDER_SHARE = 0.005  # Of the time, at most, for reading its entries before they are due.
 _MEMBER = ("joined", "left")
 
 
@@ -51,7 +52,11 @@ class Reporter:
         self._stack: object = None
         self._quiet = self._still = 0.0
         self._history: dict[str, Any] | None = None
-        self._history_at = 0.0
+        self._history_at = self._rested_at = 0.0
+        self.steps = self.batches = 0
+        self.has_ended_loader = False
+        self._work: object = None
+        self._workless = 0.0
         self._patience = float(os.environ[PATIENCE_VARIABLE])
         self._beat_at = time.monotonic()
         self._lock = _thread.allocate_lock()
@@ -178,11 +183,16 @@ class Reporter:
         self._progress, self._stack = progress, stack
         if not self._quiet:
             self._history = None
+        work = self.steps, self.batches
+        self._workless = self._workless + elapsed if self._quiet and work == self._work else 0.0
+        self._work = work
         has_recorder = self._phase in _MEMBER and (bool(recorded) or collectives.has_recorder())
-        if has_recorder and (thorough or self._is_history_due()):
+        has_recorder = has_recorder and not collectives.is_blocking()
+        if has_recorder and (thorough or self._is_history_due(now)):
             self._history_at = self._quiet
             with contextlib.suppress(Exception):
                 self._history = collectives.history(self._joined_ns, self._error is not None)
+            self._rested_at = now + (time.monotonic() - now) / _RECORDER_SHARE
         if thorough or self._history or self._in_flight:
             handled = frames.exception_in_flight(self._thread)
             self._in_flight = None if handled is None else frames.describe(handled)
@@ -194,6 +204,9 @@ class Reporter:
             "has_recorder": has_recorder,
             "quiet": self._quiet,
             "still": self._still,
+            "stagnant": self._workless,
+            "steps": self.steps,
+            "has_ended_loader": self.has_ended_loader,
             "stack": stack or self._exit_stack,
             "exit_stack": self._exit_stack,
             "history": self._history,
@@ -201,10 +214,10 @@ class Reporter:
             "in_flight": self._in_flight,
         }
 
-    def _is_history_due(self) -> bool:
+    def _is_history_due(self, now: float) -> bool:
         """Once when progress has stopped, and once more to confirm what is unfinished."""
         if self._history is None:
-            return self._quiet >= self._patience
+            return self._quiet >= self._patience or (self._quiet > 0 and now >= self._rested_at)
         is_waiting = any(group["pending"] for group in self._history["groups"].values())
         return is_waiting and self._history_at < CONFIRMED_AFTER <= self._quiet
 
@@ -214,6 +227,13 @@ class Reporter:
                 self._phase = "joined" if collectives.is_initialized() else "left"
                 return collectives.counters()
         return [], []
+
+
+def tell_stack_on_request(address: str, rank_pid: int) -> socket.socket:
+    """For a DataLoader's worker, which otherwise reports nothing."""
+    connection = _connect(address, {"worker_of": rank_pid})
+    faulthandler.register(signal.SIGURG, connection, all_threads=False)
+    return connection
 
 
 def _connect(address: str, greeting: dict[str, Any]) -> socket.socket:

@@ -43,7 +43,7 @@ _FREE_KEYS = (
 )
 # What one changes to train for longer, or on another machine. The feed notices other data.
 _ANNOUNCED_KEYS = ("duration", "precision", "data.*.path", "data.*.remote")
-# These may change only with `checkpoints.accept_changes`. A key that is in no list may not at all.
+# These may change only with `checkpoints.accept_changes`. A key in no list may not at all.
 _ACCEPTABLE_KEYS = (
     "optimizer.betas",
     "optimizer.clip",

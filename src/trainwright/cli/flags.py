@@ -112,5 +112,6 @@ def _number(kind: Callable[[str], N], expected: str, least: int, most: float) ->
 
 whole_number = _number(int, "a whole number", 0, 1e18)
 positive_int = _number(int, "a whole number above 0", 1, 1e18)
+exit_status = _number(int, "an exit status from 1 to 255", 1, 255)
 port = _number(int, "a port up to 65535", 0, 65535)
 seconds = _number(float, "a number of seconds", 0, 1e18)

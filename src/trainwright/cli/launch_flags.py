@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trainwright.cli.flags import port, positive_int, seconds, whole_number
+from trainwright.cli.flags import exit_status, port, positive_int, seconds, whole_number
 from trainwright.launch.arguments import (
     TORCHRUN_FLAGS,
     TORCHRUN_SWITCHES,
@@ -27,11 +27,19 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="warn of a stall (60 s)",
     )
-    add("--stall-kill", type=seconds, metavar="S", help="end a stalled job (never)")
+    add("--stall-kill", type=seconds, metavar="S", help="end a job that shows no progress (never)")
     add("--no-kill", action="store_true", help="leave even a deadlocked job running")
     add("--no-check", action="store_true", help="start even if the job is certain to fail")
     add("--no-remedies", action="store_true", help="change no limit and patch nothing")
     add("--on-failure", metavar="CMD", help="shell command that gets the report's path")
+    add("--on-event", metavar="CMD", help="shell command that gets each event as JSON")
+    add("--notify", type=_webhook, metavar="URL", help="a webhook, such as Slack's, for each event")
+    add(
+        "--no-retry-status",
+        type=exit_status,
+        metavar="N",
+        help="exit with this if a restart would fail in the same way",
+    )
     add("--python", metavar="P", help="the job's interpreter")
 
     ranks = parser.add_argument_group("ranks, as for torchrun (which also reads PET_<FLAG>)")
@@ -86,3 +94,9 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--stdout", type=Path, metavar="FILE", help="for the other ranks, such as out_{rank}.txt")
     add("--stderr", type=Path, metavar="FILE", help="the same, for standard error")
     add("-v", "--verbose", action="store_true", **hidden)
+
+
+def _webhook(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError("expected a URL that begins with https:// or http://")
+    return text

@@ -9,6 +9,7 @@ A job with --rdzv-* flags or a range of nodes runs on torchrun, watched.
 from __future__ import annotations
 
 import argparse
+import os
 
 from trainwright.cli.launch_flags import (
     add_launch_flags,
@@ -29,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.command[:1] != ["--"]:  # There, the PET_ variables are for the command.
+        args.module |= os.environ.get("PET_MODULE") == "1"
+        args.no_python |= os.environ.get("PET_NO_PYTHON") == "1"
     job = job_to_run(args)
     note_defaults(args, job.layout)
     return run_job(job, supervision_from(args, job)).exit_status

@@ -86,12 +86,16 @@ def wrong_usage(message: str, fix: str = "") -> TrainwrightError:
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Stop with the `pip install` line unless all `modules` are installed, importing none."""
     if missing := [module for module in modules if not _is_installed(module)]:
-        raise TrainwrightError(
-            f"{purpose} needs packages that are not installed: {', '.join(missing)}",
-            cause="missing-module",
-            fix=f"install the packages of trainwright's `{extra}` extra:",
-            command=_install_line(extra),
-        )
+        raise missing_extra(extra, purpose, *missing)
+
+
+def missing_extra(extra: str, purpose: str, *packages: str) -> TrainwrightError:
+    return TrainwrightError(
+        f"{purpose} needs packages that are not installed: {', '.join(packages)}",
+        cause="missing-module",
+        fix=f"install the packages of trainwright's `{extra}` extra:",
+        command=_install_line(extra),
+    )
 
 
 def _install_line(extra: str) -> str:

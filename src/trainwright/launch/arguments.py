@@ -13,8 +13,10 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 
+from trainwright.agent import ONE_STORE_VARIABLE
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file, wrong_usage
 from trainwright.findings.notices import note
@@ -22,12 +24,13 @@ from trainwright.findings.text import format_list
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.launch.job import Job, Layout, Route, Supervision
 from trainwright.launch.layout import layout_from, node_range, resolve_nproc
+from trainwright.launch.slurm import read_step, slurm_job_id
 from trainwright.storage.location import local_path
 
 # The destinations of the flags that serve a command which starts its own ranks.
 _WATCHING = (
     *("run_dir", "stall_warn", "stall_kill", "no_kill", "no_check", "no_remedies", "on_failure"),
-    *("python", "shutdown_timeout", "verbose"),
+    *("python", "shutdown_timeout", "verbose", "on_event", "notify", "no_retry_status"),
 )
 
 # torchrun's flags, with the default of each that only torchrun itself can honour otherwise.
@@ -77,7 +80,10 @@ def job_to_run(args: argparse.Namespace) -> Job:
             f"{format_list(unserved)} cannot apply to {words[0]}, which starts its own ranks",
             "give that to the command itself, or add --no-python to start it for each rank",
         )
-    return Job(command=tuple(words), python=_python(args))
+    step = read_step()
+    node = os.environ.get("NODE_RANK") or os.environ.get("PET_NODE_RANK") or str(step and step.task)
+    node_rank = int(node) if node.isdecimal() else None
+    return Job(command=tuple(words), python=_python(args), node_rank=node_rank, id=_job_id())
 
 
 def job_from(
@@ -91,11 +97,29 @@ def job_from(
     python = _python(args)
     command = (python, "-u", *python_args) if is_python else tuple(python_args)
     layout = None if _needs_torchrun(args) else layout_from(args, default_nproc)
+    job = Job(command=command, layout=layout, python=python, max_restarts=args.max_restarts)
     if layout is None or (layout.nnodes > 1 and args.max_restarts):
         flags = _torchrun_flags(args, default_nproc, layout)
-        command = (python, "-m", "torch.distributed.run", *flags, "--no-python", *command)
-        layout = None
-    return Job(command=command, layout=layout, python=python, max_restarts=args.max_restarts)
+        least, most = node_range(args.nnodes or "1")
+        is_static = args.rdzv_backend in (None, "static") and not args.standalone
+        job = replace(
+            job,
+            command=(python, "-m", "torch.distributed.run", *flags, "--no-python", *command),
+            layout=None,
+            node_rank=layout.node_rank if layout else None,
+            is_elastic=least < most,
+            env={ONE_STORE_VARIABLE: "1"} if is_static else {},
+        )
+    return replace(job, id=_job_id(layout, args.rdzv_id))
+
+
+def _job_id(layout: Layout | None = None, rdzv_id: str | None = None) -> str:
+    """Nodes agree on it without speaking: by the scheduler's, or else by where they meet."""
+    if given := (rdzv_id != "none" and rdzv_id) or slurm_job_id():
+        return given
+    if layout and layout.nproc < layout.world_size:
+        return f"{layout.master_addr}-{layout.master_port}"
+    return os.urandom(8).hex()
 
 
 def supervision_from(args: argparse.Namespace, job: Job | None = None) -> Supervision:
@@ -109,6 +133,9 @@ def supervision_from(args: argparse.Namespace, job: Job | None = None) -> Superv
         remedies=not args.no_remedies,
         grace=args.shutdown_timeout,
         on_failure=args.on_failure,
+        on_event=args.on_event,
+        notify=args.notify,
+        no_retry_status=args.no_retry_status,
         routes=_routes(args, job.layout) if job and job.layout else {},
     )
 
@@ -131,6 +158,9 @@ def note_defaults(args: argparse.Namespace, layout: Layout | None) -> None:
         with suppress(TrainwrightError):
             if (gpus := visible_gpu_count()) > 1:
                 note(f"starting 1 rank; `-n gpu` starts {gpus}, one a GPU")
+    inherited = os.environ.get("WORLD_SIZE") if "LOCAL_RANK" not in os.environ else None
+    if layout and inherited not in (None, "", str(layout.world_size)) and not args.nnodes:
+        note(f"WORLD_SIZE={inherited} is ignored, as by torchrun: the job has {layout.world_size}")
     has_loopback = layout and layout.master_addr == Layout.master_addr and not args.master_addr
     if layout and layout.nnodes > 1 and has_loopback:
         note(f"with no --master-addr, the nodes can meet only on {layout.master_addr}")

@@ -16,7 +16,7 @@ from trainwright.agent import ADDRESS_VARIABLE, CHILD_VARIABLE, CLOCK_SPEED
 from trainwright.findings import Finding
 from trainwright.launch.children import Children
 from trainwright.launch.environment import environments, job_environment
-from trainwright.launch.evidence import Node, Rank, Stack
+from trainwright.launch.evidence import Node, Rank, Stack, numbers_of
 from trainwright.launch.job import Job, Route, Supervision
 from trainwright.launch.journal import Journal
 from trainwright.launch.observe import Agents, LocalNode
@@ -34,7 +34,10 @@ _GRACE_WHEN_HUNG = 2.0
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
-_OTHER_SIGNALS = (signal.SIGCHLD, signal.SIGWINCH, signal.SIGTSTP)
+# Slurm's --signal reaches DataLoader workers too, and this is one that they outlive.
+_TIME_IS_UP = signal.SIGURG
+_EXIT_BARRIER = 300.0  # As torchrun's.
+_OTHER_SIGNALS = (_TIME_IS_UP, signal.SIGCHLD, signal.SIGWINCH, signal.SIGTSTP)
 
 
 class Attempt:
@@ -55,7 +58,9 @@ class Attempt:
         self._selector.register(signals, selectors.EVENT_READ, self._on_signals)
         self._output = journal.output = Output()
         self._children = Children(f"{ADDRESS_VARIABLE}={self._address}")
-        self._agents = Agents(self._selector, self._address, self._on_trouble, journal.add)
+        self._agents = Agents(
+            self._selector, self._address, self._on_trouble, journal.add, self._on_restart
+        )
         self._node = LocalNode(identity, self._children, self._agents)
         self._watch = Watch(job, supervision, identity, run_dir, journal)
         self._now = self._agents.now = time.time()
@@ -63,12 +68,22 @@ class Attempt:
         self._looked_at, self._exits = -_LOOK_EVERY, 0
         self._ending: Node | None = None  # The node as it stood when the end was decided.
         self._kill_at = float("inf")
+        self.restarts = 0  # Those that torchrun has made.
+        self._previous: Node | None = None
+        self._cut_short: Node | None = (
+            None  # The round that we have ended, for torchrun to restart.
+        )
+        self._is_told_to_stop = False
         self._saved: int | None = None  # Of the save that may outlast the grace.
 
     @property
     def has_succeeded(self) -> bool:
         was_ended = self._ending is not None and (self._ending.verdict or self._ending.stopped_by)
-        return not was_ended and all(child.process.returncode == 0 for child in self._children.all)
+        return not was_ended and self.has_exited_cleanly
+
+    @property
+    def has_exited_cleanly(self) -> bool:
+        return all(child.process.returncode == 0 for child in self._children.all)
 
     def run(self, restarts: int) -> list[Node]:
         """Return every node as it ended, this one first."""
@@ -84,6 +99,8 @@ class Attempt:
         if self._ending is None:
             self._node.sample_limits(self._now)
             self._wait_for_peers()
+        if self.has_succeeded and self._job.is_first_node:
+            self._wait_at_exit()
         for child in self._children.all:
             self._run_dir.problem = self._run_dir.problem or child.log.problem
             child.log.close()
@@ -93,6 +110,7 @@ class Attempt:
         if ending.stopped_by:
             ending = self._with_last_words(ending)
             self._run_dir.write_node(ending)
+        self._watch.tell_of_restart(ending, self._clock, at_once=True)
         return self._watch.last_look(ending, self._clock)
 
     def _with_last_words(self, ending: Node) -> Node:
@@ -107,12 +125,17 @@ class Attempt:
 
     def _start(self, restarts: int) -> None:
         shared = job_environment(self._job, self._supervision, self._address)
+        errors = self._run_dir.private_folder("errors")
         try:
-            for index, (rank, env) in enumerate(environments(self._job, shared, restarts).items()):
+            for index, (rank, env) in enumerate(
+                environments(self._job, shared, restarts, errors).items()
+            ):
                 name = f"output-{self._name}.log" if rank is None else f"rank{rank}.log"
                 if not restarts:
                     self._run_dir.set_aside(name)
                 log = Log(self._run_dir.path / name)
+                if self._job.max_restarts:
+                    log.mark(f"attempt {restarts + 1} begins")
                 outputs = self._connect(rank, log, restarts)
                 numbered = {**env, CHILD_VARIABLE: str(index)}
                 self._children.start(rank, self._job.command, numbered, log, outputs)
@@ -180,7 +203,14 @@ class Attempt:
         self._node.sample(self._now, self._clock)
         node = self._snapshot()
         self._run_dir.write_node(node)
-        if self._children.running and self._watch.look(node, self._clock):
+        self._journal.own_ranks = numbers_of(node.ranks)
+        if self._children.running and not self._cut_short and self._watch.look(node, self._clock):
+            if self._watch.wants_restart:
+                self._cut_short = self._as_ended()
+                signal_all(
+                    {rank.pid for rank in node.ranks if rank.rank is not None}, signal.SIGKILL
+                )
+                return
             is_hung = self._watch.verdict or self._watch.suspicion
             ending = self._end()
             self._guarded(lambda: self._locate_stopped_rank(ending))
@@ -228,18 +258,44 @@ class Attempt:
         while self._ending is None and self._watch.awaits_peers(self._snapshot(), self._clock):
             self._turn()
 
+    def _wait_at_exit(self) -> None:
+        """An operator may remove the other nodes as soon as the first has ended."""
+        ending, until = self._ending or self._end(), self._clock + _EXIT_BARRIER
+        while self._clock < until and not self._is_told_to_stop:
+            if not self._watch.is_any_peer_running(ending, self._clock):
+                return
+            self._turn()
+
     def _snapshot(self) -> Node:
-        return self._node.snapshot(self._now)
+        if self._cut_short:  # What our own signal has done to the ranks is no evidence.
+            return replace(self._cut_short, has_ended=False, updated_at=self._now)
+        node = self._node.snapshot(self._now)
+        return replace(node, restarts=self.restarts, previous=self._previous)
+
+    def _as_ended(self, stopped_by: int | None = None) -> Node:
+        watch, node = self._watch, self._snapshot()
+        return replace(
+            node,
+            has_ended=True,
+            stopped_by=stopped_by,
+            verdict=watch.verdict,
+            suspicion=watch.suspicion,
+            stall=watch.stall,
+        )
+
+    def _on_restart(self) -> None:
+        """Another launcher has started a rank again, and the last round is about to go."""
+        if self._job.layout is None and self._ending is None:
+            ended = self._as_ended()
+            ranks = tuple(rank for rank in ended.ranks if rank.has_exited or self._cut_short)
+            self._previous, self._cut_short = replace(ended, ranks=ranks, previous=None), None
+            self.restarts += 1
+            self._watch.restarted(self._previous, self._clock)
+            self._children.all[0].log.mark(f"attempt {self.restarts + 1} begins")
 
     def _end(self, stopped_by: int | None = None) -> Node:
         """What happens to the ranks from here on is the launcher's doing, and no evidence."""
-        self._ending = replace(
-            self._snapshot(),
-            has_ended=True,
-            stopped_by=stopped_by,
-            verdict=self._watch.verdict,
-            suspicion=self._watch.suspicion,
-        )
+        self._ending = self._as_ended(stopped_by)
         self._run_dir.write_node(self._ending)
         return self._ending
 
@@ -264,6 +320,8 @@ class Attempt:
 
     def _on_signals(self, pipe: int) -> None:
         for number in os.read(pipe, 256):
+            number = signal.SIGTERM if number == _TIME_IS_UP else number
+            self._is_told_to_stop |= number in _STOPPING
             if number in _FORWARDED:
                 self._forward(number)
             elif number in _STOPPING and self._ending is None:

@@ -11,32 +11,32 @@ from trainwright import agent
 from trainwright.launch.job import Job, Layout, Supervision
 
 _BOOT = Path(agent.__file__).parent / "boot"
-# Reading the recorder's entries takes 20 ms, so waiting this long keeps its cost under 0.5%.
-_PATIENCE = 4.0
 
 
 def job_environment(job: Job, supervision: Supervision, address: str) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **job.env}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
     env[agent.ADDRESS_VARIABLE] = address
-    env[agent.PATIENCE_VARIABLE] = str(max(min(_PATIENCE, supervision.stall_warn - 1), 0.5))
+    env[agent.PATIENCE_VARIABLE] = str(max(min(agent.PATIENCE, supervision.stall_warn - 1), 0.5))
     return env
 
 
 def environments(
-    job: Job, shared: dict[str, str], restarts: int
+    job: Job, shared: dict[str, str], restarts: int, errors: Path
 ) -> dict[int | None, dict[str, str]]:
     """By the rank of each child, which is None for a command that starts the ranks itself."""
     if job.layout is None:
         return {None: shared}
     layout = replace(job.layout, master_port=job.layout.master_port or free_port())
     return {
-        rank: _for_rank(shared, layout, rank, restarts, job.max_restarts) for rank in layout.ranks
+        rank: _for_rank(job, shared, layout, rank, restarts)
+        | {"TORCHELASTIC_ERROR_FILE": str(errors / f"rank{rank}.{restarts}.json")}
+        for rank in layout.ranks
     }
 
 
 def _for_rank(
-    shared: dict[str, str], layout: Layout, rank: int, restarts: int, max_restarts: int
+    job: Job, shared: dict[str, str], layout: Layout, rank: int, restarts: int
 ) -> dict[str, str]:
     local_world_size = layout.local_world_size or layout.nproc
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
@@ -56,8 +56,8 @@ def _for_rank(
         "MASTER_ADDR": layout.master_addr,
         "MASTER_PORT": layout.master_port,
         "TORCHELASTIC_RESTART_COUNT": restarts,
-        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
-        "TORCHELASTIC_RUN_ID": "none",  # Lightning and others take it to mean "already launched".
+        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+        "TORCHELASTIC_RUN_ID": job.id,  # Lightning and others take it for "already launched".
         "TORCHELASTIC_USE_AGENT_STORE": False,  # Rank 0 hosts the store.
     }
     return {**defaults, **shared, **{name: str(value) for name, value in variables.items()}}

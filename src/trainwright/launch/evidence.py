@@ -16,9 +16,10 @@ from trainwright.findings import Finding, Platform
 from trainwright.findings.text import excerpt, mask_secrets
 from trainwright.storage.errors import require_known
 
-FORMAT = 1
+FORMAT = 2
 SILENT_AFTER = 4.0  # An agent reports every second.
 _STUCK_AFTER = 8.0
+_SPINNING_AFTER = 60.0  # CUDA uses a whole core while it waits.
 _LOST_AFTER = 8.0  # A launcher rewrites its node's file every second.
 _BUSY_CORES, _BUSY_IO_PER_SECOND = 0.05, 1024
 _DEBUGGER = re.compile(r"/(?:[bp]db|debugger|pydevd)\.py$")
@@ -46,6 +47,7 @@ class Call(NamedTuple):
     inputs: str = ""
     stack: Stack = ()
     retired: bool = False  # Over, one way or the other: it is the last that a failed rank issued.
+    peers: tuple[int, ...] = ()  # Of an exchange. None are named if they are all the ranks.
 
 
 class Group(NamedTuple):
@@ -59,6 +61,16 @@ class Group(NamedTuple):
 class History(NamedTuple):
     groups: Mapping[str, Group]  # By `backend:name`.
     complete: bool = True  # False once the recorder has overwritten old entries.
+    exchanges: tuple[Call, ...] = ()  # Unfinished, and with no number that ranks can compare.
+    skewed: tuple[str, ...] = ()  # The groups whose numbers count this rank's batches too.
+    may_be_skewed: bool = False  # By batches whose entries have been overwritten.
+
+
+class Worker(NamedTuple):
+    """A DataLoader's process that is in the middle of making a batch."""
+
+    pid: int
+    stack: Stack
 
 
 class Raised(NamedTuple):
@@ -102,6 +114,9 @@ class Rank:
     has_recorder: bool = False
     quiet: float = 0.0  # Since it last issued or finished any communication.
     still: float = 0.0  # Since that, or since its stack changed.
+    stagnant: float = 0.0  # Since it last communicated, stepped, took a batch or printed news.
+    steps: int = 0  # Of any optimizer.
+    has_ended_loader: bool = False  # The last that it asked of a DataLoader was past its end.
     stack: Stack = ()
     exit_stack: Stack = ()
     history: History | None = None  # Read only once the rank is quiet, or at a failure.
@@ -115,6 +130,7 @@ class Rank:
     silent: float = 0.0  # Since the agent's last report.
     activity: Activity | None = None
     idle: float = 0.0  # Since it last used CPU or did I/O.
+    workers: tuple[Worker, ...] = ()  # Once it has waited for them.
     open_files_peak: int = 0
     open_files_limits: tuple[int, int] | None = None
     exited_at: float | None = None
@@ -150,10 +166,14 @@ class Rank:
         return [group.pending for group in groups if group.pending]
 
     @property
+    def exchanges(self) -> tuple[Call, ...]:
+        return self.history.exchanges if self.history and self.is_answering else ()
+
+    @property
     def is_stuck_exiting(self) -> bool:
         """It died of an exception, but a thread or an exit handler keeps its process alive."""
-        is_waiting = self.idle >= _STUCK_AFTER and not self.has_exited
-        return self.error is not None and is_waiting and not self.is_in_debugger
+        is_waiting = self.idle >= _STUCK_AFTER or self.stagnant >= _SPINNING_AFTER
+        return bool(self.error) and is_waiting and not (self.has_exited or self.is_in_debugger)
 
     @property
     def has_failed(self) -> bool:
@@ -166,6 +186,7 @@ class Rank:
 class Node:
     name: str
     host: str = ""
+    slurm_name: str = ""  # Which need not be the host's.
     job: str = ""  # Equal on all nodes of one job.
     attempt: str = ""  # Different for every launch of every node.
     platform: Platform = Platform.UNKNOWN
@@ -184,6 +205,9 @@ class Node:
     stopped_by: int | None = None  # The signal with which the launcher was told to stop.
     verdict: Finding | None = None  # The hang for which the launcher ended the job.
     suspicion: Finding | None = None  # The hang that stood when the first rank failed.
+    stall: Finding | None = None  # That hang, if it had lasted long enough for a warning.
+    restarts: int = 0  # By torchrun, which outlives its ranks.
+    previous: Node | None = None  # As it stood before the latest of those.
     silent: float = 0.0  # Since its reader last saw it change.
 
     @property
@@ -199,8 +223,7 @@ class Node:
         return not (self.has_ended or self.is_lost)
 
     def to_json(self) -> str:
-        fields = {"format": FORMAT, **vars(self), "platform": self.platform.value}
-        return json.dumps(_plain(fields))
+        return json.dumps({"format": FORMAT, **_plain(self)})
 
     @classmethod
     def from_json(cls, text: str) -> Node:
@@ -265,7 +288,13 @@ def _stack(frames: Iterable[Any]) -> Stack:
 _DECODERS: dict[str, Any] = {
     "activity": lambda fields: Activity(**fields),
     "error": lambda fields: Raised(**decoded(fields)),
+    "exchanges": lambda calls: tuple(Call(**decoded(call)) for call in calls),
     "exit_stack": _stack,
+    "peers": tuple,
+    "previous": lambda fields: Node(**decoded(fields)),
+    "skewed": tuple,
+    "stall": Finding.from_dict,
+    "workers": lambda workers: tuple(Worker(**decoded(worker)) for worker in workers),
     "finding": Finding.from_dict,
     "groups": lambda groups: {key: Group(**decoded(group)) for key, group in groups.items()},
     "history": lambda fields: History(**decoded(fields)),
@@ -289,9 +318,11 @@ def _plain(value: Any, name: str = "") -> Any:
         return mask_secrets(value)
     if isinstance(value, Frame):  # Code that was fetched and run has its URL for a file.
         return value._replace(file=mask_secrets(value.file)) if ":" in value.file else value
-    if isinstance(value, Rank):
+    if isinstance(value, Platform):
+        return value.value
+    if isinstance(value, Rank | Node):
         value = vars(value)
-    elif isinstance(value, Call | Group | History | Raised | Activity):
+    elif isinstance(value, Call | Group | History | Raised | Activity | Worker):
         value = value._asdict()
     if isinstance(value, dict):
         return {key: _plain(item, key) for key, item in value.items()}

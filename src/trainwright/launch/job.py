@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -53,6 +54,19 @@ class Job:
     warnings: tuple[Finding, ...] = ()  # Known before the launch, and kept in its report.
     report_extra: Mapping[str, Any] = field(default_factory=dict)  # Further keys of that report.
     max_restarts: int = 0  # Without a layout, the restarts that `command` makes by itself.
+    id: str = field(default_factory=lambda: os.urandom(8).hex())  # The same on every node.
+    node_rank: int | None = None  # Without a layout, where it is known.
+    is_elastic: bool = False  # Its nodes may come and go.
+
+    @property
+    def is_first_node(self) -> bool | None:
+        first = self.layout.base_rank if self.layout else self.node_rank
+        return None if first is None else first == 0
+
+    @property
+    def restarts_together(self) -> bool:
+        """Whether torchrun restarts the ranks, and has to do so on every node alike."""
+        return self.layout is None and self.max_restarts > 0 and not self.is_elastic
 
     @property
     def has_one_launcher(self) -> bool:
@@ -84,6 +98,9 @@ class Supervision:
     saved_so_far: Callable[[], int] | None = None
     deadline: float | None = None  # End the job after this long, whatever it is doing.
     on_failure: str | None = None
+    on_event: str | None = None
+    notify: str | None = None
+    no_retry_status: int | None = None  # To exit with, if a restart would fail in the same way.
     quiet: bool = False  # Print nothing: neither the job's output nor the report.
     stdout_to_stderr: bool = False  # Keeps standard output free for a JSON report.
     # By (rank, 1 for standard output or 2 for standard error).

@@ -1,19 +1,25 @@
-"""What a run tells people: on the console, in its report, to the platform and to a hook."""
+"""What a run tells people: on the console, in its report and events, and to the platform."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import select
+import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainwright.findings import Finding, Platform, Report
 from trainwright.findings.report import render, show
+from trainwright.findings.secrets import remember
+from trainwright.findings.text import mask_secrets
+from trainwright.launch.events import Events
+from trainwright.launch.job import Job, Supervision
 from trainwright.launch.output import Output
 from trainwright.launch.run_dir import RunDir, read_report
 
@@ -30,16 +36,53 @@ _HOOK_SECONDS = 120
 
 
 class Journal:
-    def __init__(self, run_dir: RunDir, quiet: bool, extra: Mapping[str, Any]) -> None:
+    def __init__(self, job: Job, supervision: Supervision, run_dir: RunDir) -> None:
         self.output: Output | None = None
-        self._run_dir, self._quiet, self._extra = run_dir, quiet, extra
+        self._job, self._run_dir, self._quiet = job, run_dir, supervision.quiet
         self._findings: dict[object, Finding] = {}
+        self._events = Events(job, supervision, run_dir, host := socket.gethostname())
+        self.own_ranks: Collection[int] = job.layout.ranks if job.layout else ()
+        self.about: dict[str, Any] = {
+            "command": mask_command(job.command),
+            "id": job.id,
+            "started": time.time(),
+            "ended": None,
+            "exit_status": None,
+            "attempts": 1,
+            "hosts": [host],
+        }
+        self.tell("start")
+
+    def report(self, findings: Iterable[Finding], **extra: Any) -> Report:
+        return Report.of(findings, **self._job.report_extra, job=dict(self.about), **extra)
+
+    def tell(self, event: str, finding: Finding | None = None) -> None:
+        self._events.tell(event, finding, self.own_ranks)
+
+    def resolve(self, key: object) -> None:
+        if finding := self._findings.get(key):
+            self.tell("resolved", finding)
+
+    def restarted(self, cause: Finding, restarts: int) -> None:
+        most = f" of {self._job.max_restarts}" if self._job.max_restarts else ""
+        note = f"the job was restarted ({restarts}{most})"
+        self.add(replace(cause, severity="warning", notes=(note,)), event="restart")
+
+    def close(self) -> None:
+        for problem in self._events.close():
+            self.show(Finding("not-checked", problem, "note"))
 
     @property
     def findings(self) -> list[Finding]:
         return list(self._findings.values())
 
-    def add(self, finding: Finding, key: object = None, while_running: str | None = None) -> None:
+    def add(
+        self,
+        finding: Finding,
+        key: object = None,
+        while_running: str | None = None,
+        event: str = "warning",
+    ) -> None:
         """A finding replaces an earlier one of the same `key`, and an equal one is said once."""
         key = finding if key is None else key
         if key not in self._findings and len(self._findings) >= _MOST_FINDINGS:
@@ -48,9 +91,11 @@ class Journal:
             self._findings[key] = finding
             notes = (*finding.notes, while_running) if while_running else finding.notes
             self.show(replace(finding, notes=notes))
+            if finding.severity == "warning":
+                self.tell(event, finding)
             # The launcher may not live to write its report. Another node's failure says more.
             if while_running and read_report(self._run_dir.path).status != "failed":
-                self._run_dir.write_report(Report.of(self.findings, **self._extra))
+                self._run_dir.write_report(self.report(self.findings))
 
     def show(self, what: Finding | Report) -> None:
         if self._quiet or sys.stderr is None:
@@ -65,6 +110,11 @@ class Journal:
             show(what)
             if self.output is not None:
                 self.output.at_line_start = True
+
+
+def mask_command(words: Sequence[str]) -> list[str]:
+    remember({}, words)
+    return [mask_secrets(word) for word in words]
 
 
 def tell_platform(finding: Finding, platform: Platform) -> None:

@@ -24,7 +24,8 @@ class Launcher:
         self._job, self._supervision = job, supervision
         self._platform = detect_platform()
         self._run_dir = _open_run_dir(supervision.run_dir)
-        self._journal = Journal(self._run_dir, supervision.quiet, job.report_extra)
+        self._journal = Journal(job, supervision, self._run_dir)
+        self._nodes: list[Node] = []
         self._is_lowest_live_node = True
 
     def run(self) -> Outcome:
@@ -52,35 +53,45 @@ class Launcher:
             attempt = Attempt(
                 job, self._supervision, self._identity(), self._run_dir, self._journal, signals
             )
-            own, *peers = attempt.run(restarts)
+            own, *peers = self._nodes = attempt.run(restarts)
+            hosts = sorted({node.host for node in self._nodes})
+            self._journal.about.update(attempts=1 + restarts + attempt.restarts, hosts=hosts)
             self._is_lowest_live_node = all(
                 peer.is_lost or numbers_of(own.ranks) <= numbers_of(peer.ranks) for peer in peers
             )
             # An elastic job outlives its peers, and one of fixed size has failed with them.
-            has_lost_peer = job.layout and any(peer.has_ended and peer.has_failed for peer in peers)
+            is_fixed = job.layout or job.restarts_together
+            has_lost_peer = is_fixed and any(peer.has_ended and peer.has_failed for peer in peers)
             has_succeeded = attempt.has_succeeded and not has_lost_peer
             if has_succeeded and not own.has_failed:
                 return [], 0
-            from trainwright.launch.judge.crashes import blame_or_admit, can_restart_mend
+            from trainwright.launch.judge.crashes import blame_or_admit
+            from trainwright.launch.restarts import assess
 
             verdict = blame_or_admit([own, *peers])
             cause, *others = verdict.findings
             if has_succeeded:
-                self._warn(cause, "the command exited with 0 all the same")
+                note = "the command exited with 0 all the same"
+                self._journal.add(replace(cause, severity="warning", notes=(note,)))
                 return [], 0
             if own.stopped_by:
-                return [cause, *others], 128 + own.stopped_by
-            may_restart = restarts < job.max_restarts
-            if may_restart and not can_restart_mend(cause):
+                *earlier, stop = verdict.findings
+                if (
+                    attempt.has_exited_cleanly
+                    and stop.cause == "terminated-externally"
+                    and stop.hosts
+                ):
+                    stop = replace(stop, summary=f"{stop.summary}; every rank then exited cleanly")
+                return [*earlier, stop], 128 + own.stopped_by
+            may_restart = restarts + attempt.restarts < job.max_restarts
+            cause, may_pass = assess(cause)
+            if may_restart and not may_pass:
                 note = "the job was not restarted, because it would fail in the same way"
                 return [_noting(cause, note), *others], verdict.exit_status
             if not (may_restart and job.layout):
                 return [cause, *others], verdict.exit_status
             restarts += 1
-            self._warn(cause, f"the job was restarted ({restarts} of {job.max_restarts})")
-
-    def _warn(self, survived: Finding, note: str) -> None:
-        self._journal.add(replace(survived, severity="warning", notes=(note,)))
+            self._journal.restarted(cause, restarts)
 
     def _identity(self) -> Node:
         host, layout = socket.gethostname(), self._job.layout
@@ -88,6 +99,7 @@ class Launcher:
         return Node(
             name=f"ranks-from-{layout.base_rank}" if layout else f"{host}-{os.getpid()}",
             host=host,
+            slurm_name=os.environ.get("SLURMD_NODENAME", ""),
             job=f"{slurm_job_id() or ''} {rendezvous}",
             attempt=os.urandom(8).hex(),
             platform=self._platform,
@@ -103,14 +115,32 @@ class Launcher:
             for finding in self._journal.findings
             if finding.severity == "note" or (finding.cause, finding.ranks) not in came_true
         ]
-        report = Report.of([*errors, *lesser], **self._job.report_extra)
+        retry = self._retry(errors[0]) if errors else None
+        if retry and not retry["may_pass"]:
+            status = self._supervision.no_retry_status or status
+        self._journal.about.update(ended=time.time(), exit_status=status)
+        report = self._journal.report([*errors, *lesser], **({"retry": retry} if retry else {}))
         written = read_report(self._run_dir.path)
         if self._supersedes(report, written) and not self._run_dir.write_report(report) and errors:
             self._run_dir = _temporary_run_dir() or self._run_dir
             self._run_dir.write_report(report)
         if errors:
+            was_stopped = errors[0].cause == "terminated-externally"
+            self._journal.tell("preempted" if was_stopped else "failure", errors[0])
             self._announce(errors, written)
+        else:
+            self._journal.tell("finish")
+        self._journal.close()
         return Outcome(report, status, self._run_dir.path)
+
+    def _retry(self, cause: Finding) -> dict[str, object]:
+        """What a scheduler needs to know, to decide whether and where to run the job again."""
+        from trainwright.launch.judge.crashes import nodes_to_avoid
+        from trainwright.launch.restarts import assess
+
+        was_refused = not self._nodes
+        may_pass = not was_refused and assess(cause)[1]
+        return {"may_pass": may_pass, "avoid": nodes_to_avoid(cause, self._nodes)}
 
     def _supersedes(self, report: Report, written: Report) -> bool:
         """Nodes share the file. The lowest live one writes it, unless another has more to tell."""
@@ -148,13 +178,13 @@ class Launcher:
 
 
 def _weight(report: Report) -> tuple[bool, ...]:
-    """In rising order: all is well, a warning, a guess, having been told to stop, a cause."""
+    """In rising order: all is well, a warning, a guess, a stop, a stall and a stop, a cause."""
     if report.status != "failed":
         return False, report.status == "warning"
     first = report.findings[0]
     is_sure = first.confidence != "possible"
-    was_only_stopped = first.cause == "terminated-externally" and not first.ranks
-    return True, is_sure, is_sure and not was_only_stopped
+    stops = [each.cause == "terminated-externally" and not each.ranks for each in report.findings]
+    return True, is_sure, is_sure and not any(stops), not stops[0]
 
 
 def _noting(finding: Finding, note: str) -> Finding:

@@ -14,7 +14,7 @@ from trainwright.findings.text import format_ranks
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.host.network import TORCHRUN_PORT
 from trainwright.launch.job import Layout
-from trainwright.launch.slurm import Step, read_step
+from trainwright.launch.slurm import Step, address_of, read_step
 
 _MOST_RANKS_A_NODE = 4096
 
@@ -25,7 +25,7 @@ def layout_from(
     step = None if args.standalone else read_step(env)
     if args.standalone:
         layout = _standalone(args, default_nproc)
-    elif _is_for_composer(args, env):
+    elif _is_for_composer(args, env, step):
         layout = _as_composer(args, env)
     elif step and args.nnodes is None and step.tasks > step.nodes:
         layout = _one_rank_a_task(args, step)
@@ -41,7 +41,7 @@ def layout_from(
     if not args.standalone:
         port = port or _number(env, "MASTER_PORT")
     if layout.nproc < layout.world_size:
-        address = address or env.get("MASTER_ADDR") or (step and step.first_host)
+        address = address or env.get("MASTER_ADDR") or (step and address_of(step.first_host, env))
         port = port or (step.port if step else TORCHRUN_PORT)
     return replace(
         layout, master_addr=address or "127.0.0.1", master_port=port or None, role=args.role
@@ -114,13 +114,17 @@ def _one_rank_a_task(args: argparse.Namespace, step: Step) -> Layout:
     )
 
 
-def _is_for_composer(args: argparse.Namespace, env: Mapping[str, str]) -> bool:
-    """WORLD_SIZE alone does not say so: Kubeflow sets it to the number of pods, for torchrun."""
+def _is_for_composer(args: argparse.Namespace, env: Mapping[str, str], step: Step | None) -> bool:
+    """The flags say whose command it is: composer reads these variables, and torchrun does not."""
     if args.world_size is not None or args.base_rank is not None:
         return True
-    is_inside_a_rank = "LOCAL_RANK" in env
-    has_variables = "WORLD_SIZE" in env and ("NODE_RANK" in env or "BASE_RANK" in env)
-    return args.nnodes is None and has_variables and not is_inside_a_rank
+    is_short = args.given.get("nproc_per_node") in ("-n", "--nproc")
+    is_for_torchrun = args.nnodes is not None or (args.nproc_per_node and not is_short)
+    if is_for_torchrun or "LOCAL_RANK" in env:  # Inside a rank, they are another job's.
+        return False
+    if step:  # A batch script may export WORLD_SIZE for the ranks' own use.
+        return "WORLD_SIZE" in env and ("NODE_RANK" in env or "BASE_RANK" in env)
+    return bool(env.get("WORLD_SIZE") or env.get("LOCAL_WORLD_SIZE"))
 
 
 def _as_composer(args: argparse.Namespace, env: Mapping[str, str]) -> Layout:
@@ -130,7 +134,10 @@ def _as_composer(args: argparse.Namespace, env: Mapping[str, str]) -> Layout:
     node_rank = _number(env, "NODE_RANK") if args.node_rank is None else args.node_rank
     base_rank = _number(env, "BASE_RANK") if args.base_rank is None else args.base_rank
     if base_rank is None and node_rank is None and world_size > nproc:
-        raise wrong_usage("a job on several nodes needs --node-rank or --base-rank")
+        raise wrong_usage(
+            f"a world of {world_size} with {nproc} on this node needs --node-rank or --base-rank",
+            "add one; or to ignore WORLD_SIZE, as torchrun does, give --nproc-per-node",
+        )
     base_rank = (node_rank or 0) * nproc if base_rank is None else base_rank
     return Layout(
         nproc=nproc,

@@ -10,13 +10,16 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import resource
 import selectors
 import signal
 import socket
 import struct
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from trainwright.agent import MESSAGE_BYTES
@@ -26,14 +29,17 @@ from trainwright.findings.vote import grouped
 from trainwright.host.cgroup import read_cgroup
 from trainwright.host.files import ROOT, read_counters
 from trainwright.launch.children import Child, Children
-from trainwright.launch.evidence import SILENT_AFTER, Activity, Node, Rank, decoded
+from trainwright.launch.evidence import SILENT_AFTER, Activity, Node, Rank, Worker, decoded
+from trainwright.launch.output import Log
 from trainwright.launch.reaper import read_proc, read_stat
-from trainwright.launch.stacks import is_waiting_for_loader, parse_fault
+from trainwright.launch.stacks import is_fetching, is_waiting_for_loader, parse_fault
 
 _QUIET = 1.0  # From when a rank's CPU and I/O are measured.
 _STACK_REQUEST_EVERY = 5.0
 
 
+_RETRYING = re.compile(r"retr(y|i)|attempt|again|wait|error|fail|timed? ?out|refused", re.I)
+_ADVANCING_IO = 1 << 20  # Bytes a second, as of a checkpoint that is being written.
 _MOST_FAULT_BYTES = 16_000
 _EXIT_CODE_FIELD = 49  # In read_stat's numbering.
 
@@ -50,6 +56,8 @@ class LocalNode:
         self._children = children
         self._agents = agents
         self._clock = 0.0
+        self._said: dict[str, deque[str]] = defaultdict(partial(deque, maxlen=8))  # By log.
+        self._news_at: dict[str, float] = {}
 
     def rank_agents(self, index: int) -> list[Agent]:
         """The ranks under one child, without the launchers between it and them."""
@@ -69,7 +77,8 @@ class LocalNode:
         """Once a second. `clock` stands still while the whole job is suspended."""
         self._clock = clock
         self.sample_limits(now)
-        for index in range(len(self._children.all)):
+        for index, child in enumerate(self._children.all):
+            self._sample_output(child.log)
             for agent in self.rank_agents(index):
                 if agent.exited_at is None:
                     self._sample_agent(agent)
@@ -81,6 +90,13 @@ class LocalNode:
             for rank in self._ranks_under(index, child)
         ]
         return replace(self._identity, updated_at=now, ranks=tuple(ranks), **self.machine.readings)
+
+    def _sample_output(self, log: Log) -> None:
+        """A line shows progress, unless it is a repeat or only says that something is retried."""
+        line, said = log.last_line, self._said[log.name]
+        if line not in said and not _RETRYING.search(line):
+            said.append(line)
+            self._news_at[log.name] = self._clock
 
     def _sample_agent(self, agent: Agent) -> None:
         if agent.heard[0] != agent.reports:
@@ -94,6 +110,10 @@ class LocalNode:
         if silent >= SILENT_AFTER and is_due and agent.connection and not report["final"]:
             agent.asked_at = self._clock
             agent.ask_for_stack()
+        elif is_due and report["still"] and is_waiting_for_loader(decoded(report)["stack"]):
+            agent.asked_at = self._clock
+            for pid in agent.workers:
+                _ask_for_stack(pid)
 
     def _silence(self, agent: Agent) -> float:
         reports, since = agent.heard
@@ -135,6 +155,11 @@ class LocalNode:
             fields = {"rank": agent.rank}  # It closed our descriptors, or became another program.
         elif silent >= SILENT_AFTER and agent.fault.startswith("Stack"):
             fields["stack"] = parse_fault(agent.fault) or fields["stack"]
+        advanced_at = max(self._news_at.get(child.log.name, 0.0), agent.gauge.moved_at)
+        fields["stagnant"] = min(fields.get("stagnant", 0.0) + silent, self._clock - advanced_at)
+        if fields.get("still") and is_waiting_for_loader(fields["stack"]):
+            workers = (Worker(pid, parse_fault(text)) for pid, text in agent.workers.items())
+            fields["workers"] = tuple(each for each in workers if is_fetching(each.stack))
         return Rank(
             **fields,
             **agent.gauge.readings,
@@ -200,6 +225,7 @@ class Agent:
     gauge: ProcessGauge = field(init=False)
     heard: tuple[int, float] = (0, 0.0)  # Its reports at the last look, and since when so many.
     asked_at: float = 0.0  # For its stack.
+    workers: dict[int, str] = field(default_factory=dict)  # The last stack of each, by its pid.
 
     def __post_init__(self) -> None:
         self.gauge = ProcessGauge(self.pid)
@@ -209,9 +235,13 @@ class Agent:
         return self.report.get("rank")
 
     def ask_for_stack(self) -> None:
-        """faulthandler writes the stack of the thread that is signalled, without the GIL."""
-        with contextlib.suppress(AttributeError):  # Absent before glibc 2.30.
-            ctypes.CDLL(None).tgkill(self.pid, self.pid, signal.SIGURG)
+        _ask_for_stack(self.pid)
+
+
+def _ask_for_stack(pid: int) -> None:
+    """faulthandler writes the stack of the thread that is signalled, without the GIL."""
+    with contextlib.suppress(AttributeError):  # Absent before glibc 2.30.
+        ctypes.CDLL(None).tgkill(pid, pid, signal.SIGURG)
 
 
 class Agents:
@@ -221,13 +251,14 @@ class Agents:
         address: str,
         on_trouble: Callable[[], None],
         on_finding: Callable[[Finding], None],
+        on_restart: Callable[[], None],
     ) -> None:
         """`on_trouble` is called while a failing process still holds what it used."""
         self.all: dict[int, Agent] = {}
         self.now = 0.0  # Set by the loop, so that events of one round are simultaneous.
         self._selector = selector
         self._on_trouble = on_trouble
-        self._on_finding = on_finding
+        self._on_finding, self._on_restart = on_finding, on_restart
         self._pids: dict[socket.socket, int] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind("\0" + address)
@@ -282,6 +313,13 @@ class Agents:
             if "faults" in greeting:
                 self._selector.modify(connection, selectors.EVENT_READ, self._read_faults)
                 return
+            if "worker_of" in greeting:
+                owner = self.all.get(greeting["worker_of"])
+                stacks = owner.workers if owner else {}
+                stacks[pid] = ""
+                read = partial(self._read_worker, stacks)
+                self._selector.modify(connection, selectors.EVENT_READ, read)
+                return
             self.all.pop(pid, None)  # An exec keeps the pid.
             self.all[pid] = Agent(pid, greeting["child"], greeting["within"], connection)
             self._selector.modify(connection, selectors.EVENT_READ, self._read_reports)
@@ -332,6 +370,8 @@ class Agents:
         """A rank that starts again, as after torchrun's restart, outdates those that exited."""
         dead = [a for a in self.all.values() if a.child == newcomer.child and a.exited_at]
         if rank is not None and any(agent.rank == rank for agent in dead):
+            if not newcomer.report:
+                self._on_restart()
             for agent in dead:
                 del self.all[agent.pid]
 
@@ -345,6 +385,14 @@ class Agents:
                     text.startswith("Stack (") and not agent.fault.startswith("Fatal")
                 )
                 agent.fault = (text if starts_anew else agent.fault + text)[:_MOST_FAULT_BYTES]
+
+    def _read_worker(self, stacks: dict[int, str], connection: socket.socket) -> None:
+        pid = self._pids[connection]
+        while text := self._receive(connection).decode(errors="replace"):
+            earlier = "" if text.startswith("Stack (") else stacks[pid]
+            stacks[pid] = (earlier + text)[:_MOST_FAULT_BYTES]
+        if connection not in self._pids:
+            stacks.pop(pid, None)
 
     def _receive(self, connection: socket.socket) -> bytes:
         """The next message; nothing if there is none yet, or if the connection has closed."""
@@ -394,6 +442,7 @@ class ProcessGauge:
 
     def __init__(self, pid: int) -> None:
         self.readings: dict[str, Any] = {"open_files_peak": 0, "idle": 0.0, "activity": None}
+        self.moved_at = 0.0  # When it last read or wrote a lot.
         self._pid = pid
         self._last: tuple[float, float, int] | None = None
 
@@ -425,6 +474,8 @@ class ProcessGauge:
                 is_stopped=states[:1] in ([b"T"], [b"t"]),
                 is_in_disk_wait=b"D" in states,
             )
+            if activity.io_per_second >= _ADVANCING_IO:
+                self.moved_at = clock
             is_busy = activity.uses_cpu or activity.does_io
             idle = 0.0 if is_busy else self.readings["idle"] + elapsed
             self.readings.update(activity=activity, idle=idle)

@@ -50,8 +50,19 @@ class Log:
         text = self._tail.decode(errors="replace")
         return text if len(self._tail) < _TAIL_BYTES else re.sub(r"\A\S+", "", text)
 
+    @property
+    def last_line(self) -> str:
+        return re.split(rb"[\r\n]", self._tail[-500:].rstrip())[-1].decode(errors="replace")
+
+    def mark(self, text: str) -> None:
+        """A line of ours, which is no evidence."""
+        self._store(b"\n" * (self._tail[-1:] not in b"\n") + f"--- trainwright: {text}\n".encode())
+
     def write(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        self._store(data)
+
+    def _store(self, data: bytes) -> None:
         if self._descriptor is None:
             return
         try:

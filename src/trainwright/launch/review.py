@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainwright.findings import Report, TrainwrightError
+from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.findings.errors import missing_file
-from trainwright.findings.text import format_duration, format_list, mask_secrets, printable
+from trainwright.findings.text import counted, format_duration, format_list, mask_secrets, printable
 from trainwright.findings.vote import grouped
-from trainwright.launch.evidence import Node, Rank, Stack, hosts_of, one_world, ranks_of
+from trainwright.launch.evidence import Node, Rank, Stack, hosts_of, numbers_of, one_world, ranks_of
 from trainwright.launch.run_dir import DEFAULT_PARENT, EVIDENCE, REPORT, read_nodes, read_report
-from trainwright.launch.stacks import doing, format_frame, gist, name_of, position, users_frame
+from trainwright.launch.stacks import (
+    communication,
+    doing,
+    format_frame,
+    gist,
+    name_of,
+    position,
+    users_frame,
+)
 
 _MOST_HOSTS = 4
 
@@ -63,8 +71,46 @@ def review(run_dirs: Sequence[Path]) -> Report | None:
     return Report.of([*verdict.findings, *dict.fromkeys(lesser)])
 
 
-def stacks_in(folder: Path | None) -> str:
-    """Every rank's stack in the latest run, with equal ones grouped."""
+@dataclass(frozen=True)
+class Stacks:
+    """Ranks with equal stacks, grouped. The odd ones out come last, where the eye is."""
+
+    title: str
+    groups: list[list[Rank]]
+    findings: tuple[Finding, ...] = ()
+
+    @classmethod
+    def of(cls, title: str, ranks: list[Rank]) -> Stacks:
+        groups = grouped(ranks, lambda rank: (_stack(rank), _state(rank))).values()
+        return cls(title, sorted(groups, key=len, reverse=True))
+
+    def report(self) -> Report:
+        stacks = [
+            {
+                "ranks": numbers_of(ranks),
+                "pids": [rank.pid for rank in ranks],
+                "frames": [frame._asdict() for frame in _stack(ranks[0])],
+            }
+            for ranks in self.groups
+        ]
+        return Report.of(self.findings, stacks=stacks)
+
+    def __str__(self) -> str:
+        return mask_secrets(printable("\n\n".join([self.title, *map(_block, self.groups)])))
+
+
+def stacks_around(pid: int) -> Stacks:
+    """Of a job that has no agents. One look cannot tell a hang from a wait, so it only suspects."""
+    from trainwright.launch.attach import ranks_around
+    from trainwright.launch.judge.hang_findings import odd_ones_out
+
+    ranks = sorted(ranks_around(pid), key=lambda rank: rank.rank or 0)
+    stacks = Stacks.of(f"process {pid}: {counted(len(ranks), 'rank')} on this node", ranks)
+    return replace(stacks, findings=tuple(odd_ones_out(stacks.groups)))
+
+
+def stacks_in(folder: Path | None) -> Stacks:
+    """Of the latest run."""
     if folder and not folder.exists():
         raise missing_file(folder, "the run directory")
     folder = folder or DEFAULT_PARENT
@@ -74,10 +120,7 @@ def stacks_in(folder: Path | None) -> str:
             cause="file-not-found",
             fix="give the run directory of a job that `trainwright run` started",
         )
-    groups = grouped(ranks_of(nodes), lambda rank: (_stack(rank), _state(rank)))
-    # The odd ones out come last, where the eye is.
-    blocks = map(_block, sorted(groups.values(), key=len, reverse=True))
-    return mask_secrets(printable("\n\n".join([f"{run_dirs[0]}: {_age(nodes)}", *blocks])))
+    return Stacks.of(f"{run_dirs[0]}: {_age(nodes)}", ranks_of(nodes))
 
 
 def _age(nodes: list[Node]) -> str:
@@ -95,7 +138,9 @@ def _state(rank: Rank) -> str:
         return f"raised {gist(rank.error.last_line)}"
     if rank.has_exited:
         return position(rank)
-    return next((f"waiting in {call.operation} {call.number}" for call in rank.pending), "")
+    waits = [f"{call.operation} {call.number}" for call in rank.pending]
+    waits += [call.operation for call in rank.exchanges]
+    return f"waiting in {waits[0]}" if waits else ""
 
 
 def _stack(rank: Rank) -> Stack:
@@ -107,7 +152,8 @@ def _stack(rank: Rank) -> Stack:
 def _block(ranks: list[Rank]) -> str:
     first, hosts = ranks[0], hosts_of(ranks)
     where = format_list(hosts) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"
-    state = _state(first) or doing(first).removeprefix("is ")
+    call = communication(first.stack)
+    state = _state(first) or (call and f"in {call}") or doing(first).removeprefix("is ")
     stack = _stack(first)
     own = users_frame(stack)
     frames = [f"  {'>' if frame == own else ' '} {format_frame(frame)}" for frame in stack]

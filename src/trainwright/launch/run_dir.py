@@ -49,6 +49,12 @@ class RunDir:
             if not kept.is_symlink():
                 kept.chmod(OWNER_ONLY)
 
+    def private_folder(self, name: str) -> Path:
+        """For what the job itself writes, which is not masked."""
+        with contextlib.suppress(OSError):
+            (self.path / EVIDENCE / name).mkdir(0o700)
+        return (self.path / EVIDENCE / name).absolute()
+
     def write_node(self, node: Node) -> None:
         self._write(self.path / EVIDENCE / f"{node.name}.json", node.to_json())
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import socket
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trainwright.findings import TrainwrightError
@@ -70,6 +73,23 @@ def read_step(env: Mapping[str, str] = os.environ) -> Step | None:
 def slurm_job_id(env: Mapping[str, str] = os.environ) -> str | None:
     parts = [env.get("SLURM_JOB_ID"), env.get("SLURM_STEP_ID")]
     return ".".join(filter(None, parts)) if parts[0] else None
+
+
+def address_of(node: str, env: Mapping[str, str] = os.environ) -> str:
+    """A node's name in Slurm need not be one that resolves."""
+    with suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.run(
+            ["scontrol", "show", "node", node], capture_output=True, text=True, timeout=10
+        )
+        if address := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return address[1]
+    # A container has no scontrol. Under sbatch, srun runs on the first node.
+    if "SLURM_LAUNCH_NODE_IPADDR" in env:
+        try:
+            socket.getaddrinfo(node, None)
+        except OSError:
+            return env["SLURM_LAUNCH_NODE_IPADDR"]
+    return node
 
 
 def first_host(hosts: str) -> str:

@@ -79,6 +79,12 @@ def is_waiting_for_loader(stack: Stack) -> bool:
     return any(frame.function == "_try_get_data" for frame in stack)
 
 
+def is_fetching(stack: Stack) -> bool:
+    """Whether a DataLoader's worker is in the job's own code, and not waiting for work."""
+    waits = ("/multiprocessing/queues.py", "/multiprocessing/connection.py")
+    return bool(stack) and not any(frame.file.endswith(waits) for frame in stack[:6])
+
+
 def doing(rank: Rank) -> str:
     """What a live rank is doing, to follow the words "rank 3"."""
     if rank.is_stopped:
@@ -92,6 +98,7 @@ def doing(rank: Rank) -> str:
         "has left the process group": rank.phase == "left",
         "is waiting for a DataLoader worker": is_waiting_for_loader(rank.stack),
         "is in native code that holds the GIL": rank.is_silent,
+        "is waiting for another rank": rank.exchanges,
     }
     state = next((words for words, holds in states.items() if holds), "is running")
     if (activity := rank.activity) is None:

@@ -31,6 +31,9 @@ class Watch:
     ) -> None:
         self.verdict: Finding | None = None
         self.suspicion: Finding | None = None
+        self.stall: Finding | None = None
+        self.wants_restart = False
+        """Whether the ranks alone are to be ended, so that torchrun starts them again."""
         self._job, self._supervision, self._journal = job, supervision, journal
         self._stacks_command = shlex.join(["trainwright", "stacks", str(run_dir.path)])
         self._peers = Peers(run_dir, identity)
@@ -38,10 +41,12 @@ class Watch:
         self._failed_at: float | None = None
         self._warned: dict[object, float] = {}  # How long each hang had lasted at its last warning.
         self._warned_of_memory = False
+        self._untold: tuple[Node, float] | None = None  # A round that has failed, and when.
 
     def look(self, node: Node, clock: float) -> bool:
         """Whether the job must be ended now."""
         self._warn_about_memory(node)
+        self.tell_of_restart(node, clock)
         deadline = self._supervision.deadline
         if deadline is not None and clock >= deadline:
             summary = f"the job did not finish within {format_duration(deadline)}"
@@ -56,7 +61,12 @@ class Watch:
             return False
 
         nodes = self._with_peers(node, clock)
+        peers = self._peers.nodes if len(nodes) > 1 and self._job.restarts_together else []
+        if any(peer.restarts > node.restarts and peer.is_running for peer in peers):
+            self.wants_restart = not has_failed  # On NCCL, they would wait for the timeout.
+            return self.wants_restart
         is_ours_to_end = self._job.layout is not None and any(map(_has_failed_for_good, nodes))
+        is_ours_to_end |= any(peer.has_ended and peer.has_failed for peer in peers)
         if is_ours_to_end or any(rank.is_stuck_exiting for rank in node.ranks):
             return self._has_settled(nodes, clock)
         if has_failed and self._is_restart_useless(nodes, clock):
@@ -66,7 +76,34 @@ class Watch:
         hang = find_hang(nodes)
         if not has_failed:
             self._suspect(hang, clock)
-        return hang is not None and self._act_on(hang)
+        if hang is None or not self._act_on(hang):
+            return False
+        has_restarts = self._job.layout is None and node.restarts < self._job.max_restarts
+        self.wants_restart = has_restarts and hang.finding.cause != "node-lost"
+        return True
+
+    def restarted(self, ended: Node, clock: float) -> None:
+        """torchrun has started the ranks again. `ended` is how their last round ended."""
+        self.tell_of_restart(ended, clock, at_once=True)
+        self._untold, self.wants_restart = (ended, clock), False
+        self.verdict = self.suspicion = self.stall = self._failed_at = None
+        self._warned.clear()
+
+    def tell_of_restart(self, node: Node, clock: float, *, at_once: bool = False) -> None:
+        """Once the other nodes have seen the end of that round too."""
+        if self._untold is None:
+            return
+        ended, since = self._untold
+        nodes = self._with_peers(ended, clock, at_once)
+        if at_once or all(each.has_ended for each in nodes) or clock - since > _MOST_SETTLING:
+            from trainwright.launch.judge.crashes import blame
+
+            self._untold = None
+            if verdict := blame(nodes):
+                self._journal.restarted(verdict.findings[0], ended.restarts + 1)
+
+    def is_any_peer_running(self, node: Node, clock: float) -> bool:
+        return any(peer.is_running for peer in self._with_peers(node, clock)[1:])
 
     def awaits_peers(self, node: Node, clock: float) -> bool:
         if not node.has_failed:
@@ -89,7 +126,10 @@ class Watch:
         if len(node.ranks) >= world_size_of([node]):
             return [node]
         self._peers.refresh(clock, at_once)
-        live_first = sorted(self._peers.nodes, key=lambda peer: (peer.is_lost, peer.has_ended))
+        peers = self._peers.nodes
+        if self._job.restarts_together:
+            peers = [same for peer in peers if (same := _in_round(peer, node.restarts))]
+        live_first = sorted(peers, key=lambda peer: (peer.is_lost, peer.has_ended))
         return one_world([node, *live_first])
 
     def _has_settled(self, nodes: list[Node], clock: float) -> bool:
@@ -109,21 +149,30 @@ class Watch:
         """torchrun would restart the job, and it would fail in the same way."""
         if self._job.layout is not None or not self._job.max_restarts:
             return False
-        from trainwright.launch.judge.crashes import blame, can_restart_mend
+        from trainwright.launch.judge.crashes import blame
+        from trainwright.launch.restarts import assess
 
         verdict = blame(nodes)
-        return verdict is not None and not can_restart_mend(verdict.findings[0])
+        return verdict is not None and not assess(verdict.findings[0])[1]
 
     def _suspect(self, hang: Hang | None, clock: float) -> None:
         """Keep a hang in mind briefly: a timeout clears it just before a rank fails."""
         if hang is not None and hang.waited >= _QUIET:
             self.suspicion, self._suspected_at = hang.finding, clock
+            is_long = hang.is_deadlock or hang.waited >= self._supervision.stall_warn
+            self.stall = hang.finding if is_long else None
         elif clock - self._suspected_at > _SUSPICION_LASTS:
-            self.suspicion = None
+            self.suspicion = self.stall = None
+            self._resolve()
+
+    def _resolve(self) -> None:
+        for key in self._warned:
+            self._journal.resolve(key)
+        self._warned.clear()
 
     def _act_on(self, hang: Hang) -> bool:
         limits = self._supervision
-        is_overdue = limits.stall_kill is not None and hang.waited >= limits.stall_kill
+        is_overdue = limits.stall_kill is not None and hang.stagnant >= limits.stall_kill
         if hang.is_deadlock and limits.kill:
             ended = "the job could never have gone on, so it was ended; --no-kill leaves it running"
         elif is_overdue and hang.may_end_job and limits.kill:
@@ -165,6 +214,13 @@ class Watch:
                 fixes=fixes_for("host-oom", node.platform),
             )
             self._journal.add(finding, while_running="the job is still running")
+
+
+def _in_round(peer: Node, restarts: int) -> Node | None:
+    """What a peer knows of the ranks that ran beside ours after so many restarts."""
+    if peer.restarts == restarts or not peer.is_running:
+        return peer
+    return peer.previous if peer.previous and peer.previous.restarts == restarts else None
 
 
 def _has_failed_for_good(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""What training minimizes. 
+"""What training minimizes.
 
 For another loss, subclass `Objective`, and have `rank.py` give it to `session.train_rank`.
 """

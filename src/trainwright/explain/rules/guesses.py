@@ -452,7 +452,7 @@ _OF_THE_JOB = (
             r"Input/output error|Remote I/O error",
             says(r"reach|connect|download", r"(https?|s3|gs)(?=://)"),
         ],
-        example="OSError: [Errno 5] Input/output error: '/mnt/runs'",
+        example="OSError: [Errno 121] Remote I/O error: '/mnt/runs'",
         step="try that path or address from where the job runs",
     ),
     guess(

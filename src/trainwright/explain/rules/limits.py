@@ -348,6 +348,11 @@ RULES = (
         role=Role.HINT,
     ),
     Rule(
+        "storage-error",
+        [r"\[Errno 5\] Input/output error", r"Input/output error \(os error 5\)"],
+        example="OSError: [Errno 5] Input/output error: '/mnt/data/shard.00012.mds'",
+    ),
+    Rule(
         "disk-full",
         [
             NO_SPACE,

@@ -138,6 +138,20 @@ LIMITS = (
         ),
     ),
     Cause(
+        "storage-error",
+        "a disk or a network file system failed to read or write",
+        why="the kernel answers with an I/O error when a device fails or a mount loses its server",
+        details="The job's code is not at fault. Printing to a terminal that has gone away gives "
+        "the same error: start such a job under `nohup` or `tmux`.",
+        fixes=(
+            Fix(
+                "on that node, see what the kernel says of the disk or mount:",
+                "dmesg -T | tail -40",
+            ),
+            Fix("if other nodes can read the same file, run without this one"),
+        ),
+    ),
+    Cause(
         "cpu-quota",
         "the job has fewer CPUs than it uses",
         why="a container sees all of the machine's cores but is throttled to its quota, so ranks, "

@@ -6,14 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from trainwright.agent import CONFIRMED_AFTER
+from trainwright.agent import PATIENCE
 from trainwright.explain.exits import SIGINT, SIGKILL, SIGTERM
 from trainwright.findings import Evidence, Finding, Fix, Platform
-from trainwright.findings.catalogue import CAUSES, fixes_for
+from trainwright.findings.catalogue import fixes_for
 from trainwright.findings.text import excerpt, format_bytes
 from trainwright.findings.vote import grouped, minority
 from trainwright.launch.evidence import (
-    History,
     Node,
     Rank,
     hosts_of,
@@ -80,12 +79,6 @@ def blame_or_admit(nodes: Sequence[Node]) -> Verdict:
     fix = Fix("read the logs, and report this with the run directory's evidence")
     summary = f"the job failed, and {trouble}"
     return Verdict((Finding("unknown-failure", summary, confidence="possible", fixes=(fix,)),), 1)
-
-
-def can_restart_mend(finding: Finding) -> bool:
-    """When in doubt, yes: the user asked for restarts."""
-    cause = CAUSES.get(finding.cause)
-    return cause is None or cause.transient or finding.confidence == "possible"
 
 
 def _exceptions_behind(hang: Finding, ranks: list[Rank], nodes: Sequence[Node]) -> list[Finding]:
@@ -156,9 +149,9 @@ def _told_to_stop(nodes: list[Node]) -> Verdict:
     # A job that saved its work says so, and how to go on.
     own_words = (rank.finding for node in nodes for rank in node.ranks if rank.finding)
     finding = next((words for words in own_words if words.cause == finding.cause), finding)
-    suspicions = (node.suspicion for node in nodes)
-    deadlocks = [_as_error(found) for found in suspicions if found and found.confidence == "proven"]
-    return Verdict((*deadlocks[:1], finding), 128 + number)
+    # What had hung until a time limit is the cause, and the signal only its end.
+    stalls = [_as_error(node.stall) for node in nodes if node.stall]
+    return Verdict((*stalls[:1], finding), 128 + number)
 
 
 def _never_ended(nodes: Sequence[Node]) -> Verdict | None:
@@ -201,6 +194,15 @@ def _last_error(rank: Rank) -> str:
     return gist(excerpt(error))
 
 
+def nodes_to_avoid(finding: Finding, nodes: Sequence[Node]) -> list[str]:
+    """By the scheduler's names, if the fault is the machine's."""
+    guilty = [node for node in nodes if {*numbers_of(node.ranks)} & {*finding.ranks}]
+    names = [node.slurm_name for node in guilty if node.slurm_name]
+    names = names or [host.partition(".")[0] for host in finding.hosts]
+    is_bad = finding.cause in _BAD_NODE
+    return sorted({name for name in names if is_bad and re.fullmatch(r"[\w.-]+", name)})
+
+
 def _for_platform(finding: Finding, nodes: Sequence[Node]) -> Finding:
     """Say how to keep the next job off a host with a hardware fault."""
     hosts = [host for host in finding.hosts if re.fullmatch(r"[\w.-]+", host)]
@@ -210,7 +212,7 @@ def _for_platform(finding: Finding, nodes: Sequence[Node]) -> Finding:
         node_of_pod = f"kubectl get pod {hosts[0]} -o jsonpath='{{.spec.nodeName}}'"
         fix = Fix("keep new pods off that node:", f'kubectl cordon "$({node_of_pod})"')
     else:
-        names = ",".join(host.partition(".")[0] for host in hosts)
+        names = ",".join(nodes_to_avoid(finding, nodes))
         fix = Fix("run without that node; under Slurm:", f"sbatch --exclude={names} <your script>")
     return replace(finding, fixes=(*finding.fixes, fix))
 
@@ -322,13 +324,13 @@ def _as_waiting(rank: Rank) -> Rewound:
             key: group._replace(pending=group.pending and group.pending._replace(retired=False))
             for key, group in history.groups.items()
         }
-        history = History(groups, history.complete)
+        history = history._replace(groups=groups)
     return replace(
         Rewound(**vars(rank)),
         phase="joined" if rank.phase == "left" else rank.phase,
         stack=stack,
         history=history,
-        quiet=2 * CONFIRMED_AFTER,
+        quiet=3 * PATIENCE,
         still=1.0,  # Enough to count as waiting, and too little to be quoted.
         silent=0.0,
         activity=None,

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trainwright.findings import Confidence, Evidence, Finding, Fix
 from trainwright.findings.catalogue import fixes_for
 from trainwright.findings.text import format_duration, format_list, format_ranks
-from trainwright.findings.vote import grouped
+from trainwright.findings.vote import grouped, minority
 from trainwright.launch.evidence import Node, Rank, Stack, hosts_of, numbers_of, ranks_of
 from trainwright.launch.judge.waits import Rewound, Wait, last_issued
 from trainwright.launch.stacks import (
+    communication,
     doing,
     format_frame,
     format_line,
+    is_in_backward,
     is_waiting_for_loader,
     name_of,
     position,
@@ -24,6 +26,11 @@ from trainwright.launch.stacks import (
 )
 
 _MOST_LINES = 6
+_ADVANCING = 5.0  # Seconds since a rank's last sign of progress, at most.
+_UNEVEN = Fix(
+    "if the ranks have different numbers of batches, give them equally many, as DistributedSampler "
+    "and drop_last=True do, or run the loop within DDP's `with model.join():`"
+)
 PROBE = Fix("test the links between the ranks, with the job's flags:", "trainwright check --probe")
 MERGE = Fix(
     "give every node the same --run-dir on a shared file system, or copy the nodes' run "
@@ -42,7 +49,7 @@ def mismatch(wait: Wait, minority: list[Rank], confidence: Confidence) -> Findin
 
     callers = [rank for rank, _ in wait.calls]
     sides = sorted(grouped(callers, called).items(), key=lambda side: len(side[1]))
-    return _blaming(
+    finding = _blaming(
         minority,
         "collective-mismatch",
         f"at collective {wait.number} of {wait.group_name}, "
@@ -59,10 +66,11 @@ def mismatch(wait: Wait, minority: list[Rank], confidence: Confidence) -> Findin
             ),
         ),
     )
+    return _if_uneven(finding, callers)
 
 
 def exited_early(wait: Wait) -> Finding:
-    return _blaming(
+    finding = _blaming(
         wait.gone,
         "rank-exited-early",
         f"{name_of(wait.gone)} exited without issuing {_collective(wait)}, which "
@@ -70,6 +78,18 @@ def exited_early(wait: Wait) -> Finding:
         "proven",
         evidence=(*_lines(wait.gone, position), *_waiting_lines(wait)),
     )
+    return _if_uneven(finding, [*wait.gone, *wait.waiters])
+
+
+def _if_uneven(finding: Finding, ranks: list[Rank]) -> Finding:
+    """Some ranks are in a step's backward pass, and the others have left the loop."""
+    sides = grouped(ranks, lambda rank: is_in_backward((rank.error or rank).stack))
+    if not (sides[True] and sides[False]):
+        return finding
+    if ended := [rank for rank in sides[False] if rank.has_ended_loader]:
+        seen = Evidence(f"{name_of(ended)}: came to the end of a DataLoader before the others")
+        return replace(finding, evidence=(*finding.evidence, seen), fixes=(_UNEVEN, *finding.fixes))
+    return replace(finding, fixes=(*finding.fixes, _UNEVEN))
 
 
 def exited_before_rendezvous(gone: list[Rank], waiters: list[Rank]) -> Finding:
@@ -83,7 +103,8 @@ def deserted(gone: list[Rank], victims: list[Rank]) -> Finding:
         f"{name_of(gone)} {'exited' if gone[0].has_exited else 'left the process group'} while "
         f"{name_of(victims)} still needed {verb(gone, 'it', 'them')}"
     )
-    return _blaming(gone, "rank-exited-early", summary, "likely", _lines(gone, position))
+    finding = _blaming(gone, "rank-exited-early", summary, "likely", _lines(gone, position))
+    return _if_uneven(finding, [*gone, *victims])
 
 
 def stalled_in(wait: Wait, culprits: list[Rank]) -> Finding:
@@ -105,6 +126,29 @@ def stalled(culprits: list[Rank], waiters: list[Rank], waited: float, operation:
         "likely",
         evidence=(*_culprit_lines(culprits), *_lines(waiters, _waiting_at)),
         fixes=_stall_fixes(culprits[0]),
+    )
+
+
+def stalled_in_exchange(culprits: list[Rank], waiters: list[Rank], waited: float) -> Finding:
+    def waits(rank: Rank) -> str:
+        call = rank.exchanges[0]
+        peers = f" with {format_ranks(call.peers)}" if call.peers else ""
+        return f"in {call.operation}{peers}, at {where(call.stack or rank.stack)}"
+
+    finding = stalled(culprits, waiters, waited, waiters[0].exchanges[0].operation)
+    return replace(finding, evidence=(*_culprit_lines(culprits), *_lines(waiters, waits)))
+
+
+def stopped_stepping(ranks: list[Rank], waited: float) -> Finding:
+    return _blaming(
+        ranks,
+        "rank-stalled",
+        f"{name_of(ranks)} {verb(ranks, 'has', 'have')} taken no step and shown no progress for "
+        f"{format_duration(waited)}",
+        "possible",
+        evidence=_culprit_lines(ranks),
+        why="a loop that retries for ever looks like this, and so does an endless GPU kernel",
+        fixes=_stall_fixes(ranks[0]),
     )
 
 
@@ -210,6 +254,25 @@ def node_lost(nodes: Sequence[Node]) -> Finding:
     return replace(finding, hosts=tuple(hosts))
 
 
+def odd_ones_out(groups: list[list[Rank]]) -> Iterator[Finding]:
+    """By one look at their stacks: the ranks that do not wait, or else the fewer."""
+    ranks = [rank for group in groups for rank in group]
+    waits = grouped(ranks, lambda r: bool(communication(r.stack) or is_in_backward(r.stack)))
+    is_mixed = bool(waits[True] and waits[False])
+    if odd := waits[False] if is_mixed else minority(groups):
+        others = [rank for rank in ranks if rank not in odd]
+        yield _blaming(
+            odd,
+            "rank-stalled" if is_mixed or not waits[True] else "collective-mismatch",
+            f"{name_of(odd)} {verb(odd, 'is', 'are')} not where {name_of(others)} "
+            f"{verb(others, 'is', 'are')}",
+            "possible",
+            evidence=(*map(_place, odd[:3]), *_lines(others, lambda r: f"at {where(r.stack)}")),
+            why="if a second look shows the same, the others are waiting for what is odd here",
+            fixes=_stall_fixes(odd[0])[:1] if is_mixed else (),
+        )
+
+
 def with_stopping_place(stall: Finding, rank: Rank, stack: Stack) -> Finding:
     """Put where a rank was stopped in the place of where it was last seen."""
     exact = Evidence(f"{_process(rank)} had been stopped at {where(stack)}")
@@ -270,6 +333,8 @@ def _culprit_lines(ranks: list[Rank]) -> tuple[Evidence, ...]:
         lines.append(_place(rank))
         if not rank.has_exited:
             lines.append(Evidence(f"{name_of([rank])} {doing(rank)}"))
+        for worker in rank.workers[:2]:
+            lines.append(Evidence(f"its worker (pid {worker.pid}) is at {where(worker.stack)}"))
         if raised := rank.error or rank.in_flight:
             lines.append(Evidence(raised.last_line))
     return tuple(lines)
@@ -291,10 +356,14 @@ def _stall_fixes(rank: Rank) -> tuple[Fix, ...]:
         return (Fix(text, f"kill -CONT {rank.pid}"),)
     if rank.is_in_debugger:
         return (Fix(f"let the debugger continue, or remove the breakpoint at {line}"),)
-    if is_waiting_for_loader(rank.stack):
+    if rank.workers and (frame := users_frame(rank.workers[0].stack)):
+        first = Fix(f"check what {format_line(frame)} waits for, in the DataLoader's worker")
+    elif is_waiting_for_loader(rank.stack):
         first = Fix("rerun with num_workers=0 to see the line at which the dataset blocks")
+    elif rank.is_answering and rank.stagnant < min(_ADVANCING, rank.quiet / 2):
+        first = Fix(f"it is making progress at {line}; if that is too slow, share the work out")
     elif rank.activity and not rank.idle:
-        first = Fix(f"it is working; if {line} should not take this long, look for an endless loop")
+        first = Fix(f"it is busy and shows no progress: look for an endless loop at {line}")
     else:
         first = Fix(
             f"check what {line} waits for: a lock, a queue, a download, storage or a prompt"

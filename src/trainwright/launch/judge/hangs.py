@@ -14,16 +14,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from trainwright.agent import CONFIRMED_AFTER
+from trainwright.agent import CONFIRMED_AFTER, PATIENCE
 from trainwright.findings import Finding, Platform
 from trainwright.findings.vote import grouped, minority
 from trainwright.launch.evidence import SILENT_AFTER, Node, Rank, ranks_of, world_size_of
 from trainwright.launch.judge import hang_findings as say
-from trainwright.launch.judge.waits import Wait, find_waits
+from trainwright.launch.judge.waits import Wait, ends_of_chains, find_waits, without_skewed
 from trainwright.launch.stacks import communication, is_in_backward
 
 # Ranks reach a collective in any order, so for this long the latecomers may still change the vote.
-_VOTE_CLOSES_AFTER = CONFIRMED_AFTER + 3
+_READ_BY = PATIENCE + 2  # Every rank that has stopped has then told what its recorder holds.
+_VOTE_CLOSES_AFTER = _READ_BY + 1
 # Operations in which every member must pass tensors of the same size and type.
 _UNIFORM = {"all_reduce", "broadcast", "reduce"}
 
@@ -34,6 +35,7 @@ class Hang:
     waited: float
     is_deadlock: bool = False
     may_end_job: bool = True  # False when stacks are all there is to go by.
+    stagnant: float = 0.0  # For how much of the wait the blamed ranks have shown no progress.
 
 
 def find_hang(nodes: Sequence[Node]) -> Hang | None:
@@ -41,18 +43,22 @@ def find_hang(nodes: Sequence[Node]) -> Hang | None:
         silent = max(node.silent for node in lost)
         ranks = ranks_of(node for node in nodes if not node.is_lost)
         waited = min(silent, max((rank.quiet for rank in ranks), default=0.0))
-        return Hang(say.node_lost(lost), waited)
-    ranks = ranks_of(map(_aged, nodes))
+        return Hang(say.node_lost(lost), waited, stagnant=waited)
+    ranks = without_skewed(ranks_of(map(_aged, nodes)))
     numbered = {rank.rank: rank for rank in ranks if rank.rank is not None}
     world_size = world_size_of(nodes)
     waits = sorted(find_waits(numbered, world_size), key=lambda wait: -wait.waited)
     candidates = chain(
         _deadlocks(waits),
         _rendezvous(numbered, world_size),
-        _stalls(waits, ranks) if waits else chain(_by_stacks(ranks, world_size), _all_idle(ranks)),
+        _in_exchanges(waits, numbered, world_size),
+        _stalls(waits, ranks) if waits else chain(_by_stacks(ranks, world_size), _all_still(ranks)),
     )
-    hang = next(candidates, None)
-    return hang and _with_lost_batch(hang, ranks, nodes[0].platform)
+    if (hang := next(candidates, None)) is None:
+        return None
+    blamed = (rank for rank in ranks if rank.rank is None or rank.rank in hang.finding.ranks)
+    stagnant = min([hang.waited, *(rank.stagnant for rank in blamed if rank.is_answering)])
+    return _with_lost_batch(replace(hang, stagnant=stagnant), ranks, nodes[0].platform)
 
 
 def _with_lost_batch(hang: Hang, ranks: list[Rank], platform: Platform) -> Hang:
@@ -85,7 +91,7 @@ def _aged(node: Node) -> Node:
 
 
 def _deadlocks(waits: list[Wait]) -> Iterator[Hang]:
-    for wait in waits:
+    for wait in filter(lambda wait: wait.is_exact, waits):
         confirmed = {
             _on_the_wire(call.operation, wait)
             for rank, call in wait.waiting
@@ -138,15 +144,33 @@ def _rendezvous(ranks: dict[int, Rank], world_size: int) -> Iterator[Hang]:
         yield Hang(say.rendezvous_stuck(waiters, unseen, waited), waited)
 
 
+def _in_exchanges(waits: list[Wait], ranks: dict[int, Rank], world_size: int) -> Iterator[Hang]:
+    """Sends, recvs and batches have no number to compare, so they never prove a deadlock."""
+    waiters = [rank for rank in ranks.values() if rank.exchanges]
+    if not waiters:
+        return
+    waited = max(rank.quiet for rank in waiters)
+    if culprits := ends_of_chains(waiters, ranks, waits):
+        # One that has finished its part of a batch looks like one that has not begun it.
+        is_sure = len(culprits) == 1
+        quiet = [rank.quiet + rank.silent for rank in culprits if not rank.has_exited]
+        finding = say.stalled_in_exchange(culprits, waiters, waited := min([waited, *quiet]))
+        yield Hang(finding if is_sure else replace(finding, confidence="possible"), waited)
+    elif not waits:
+        is_whole = len(ranks) >= world_size
+        waited = min(rank.quiet for rank in waiters)
+        yield Hang((say.all_waiting if is_whole else say.elsewhere)(waiters, waited), waited)
+
+
 def _stalls(waits: list[Wait], ranks: list[Rank]) -> Iterator[Hang]:
     """What the recorded waits may mean, the most telling reading first."""
-    if any(wait.moving and wait.waited < CONFIRMED_AFTER for wait in waits):
+    if any(wait.moving and wait.waited < _READ_BY for wait in waits):
         return  # Their recorders are about to be read.
     in_collective = _in_collectives(waits)
     in_call = {rank.rank for rank in ranks if rank.is_answering and communication(rank.stack)}
-    held_up = in_collective | in_call
+    held_up = in_collective | in_call | {rank.rank for rank in ranks if rank.exchanges}
     for wait in waits:
-        if odd := _minority(wait):
+        if wait.is_exact and (odd := _minority(wait)):
             yield Hang(say.mismatch(wait, odd, "likely"), wait.waited)
     for wait in waits:
         late = wait.late + wait.gone or wait.moving
@@ -209,11 +233,14 @@ def _finished_before(rank: Rank, waiter: Rank) -> bool:
     return rank.final and not (rank.error or rank.has_failed) and is_earlier
 
 
-def _all_idle(ranks: list[Rank]) -> Iterator[Hang]:
-    """Nobody is seen waiting for anybody, as in a job of one rank, and yet nothing moves."""
+def _all_still(ranks: list[Rank]) -> Iterator[Hang]:
+    """Nobody is seen waiting for anybody, and yet nothing moves, or what moves trains no more."""
     live = [rank for rank in ranks if not rank.has_exited]
     if live and all(rank.phase != "unwatched" for rank in live):
-        waited = min(min(rank.still + rank.silent, rank.idle) for rank in live)
+        idle = min(min(rank.still + rank.silent, rank.idle) for rank in live)
+        stagnant = min(rank.stagnant if rank.steps else 0.0 for rank in live)
         may_end_job = all(rank.has_recorder or rank.phase != "joined" for rank in live)
-        if waited > 0:
-            yield Hang(say.idle(live, waited), waited, may_end_job=may_end_job)
+        if idle > 0:
+            yield Hang(say.idle(live, idle), idle, may_end_job=may_end_job)
+        elif stagnant > 0:
+            yield Hang(say.stopped_stepping(live, stagnant), stagnant, may_end_job=may_end_job)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from trainwright.launch.evidence import Call, Group, Rank
+from trainwright.launch.evidence import Call, Group, History, Rank
 
 
 class Rewound(Rank):
@@ -50,6 +50,13 @@ class Wait:
         return "the default group" if name == "0" else f"group {name}"
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the members' numbers are known to count the same calls."""
+        members = (*self.waiters, *self.late, *self.gone, *(rank for rank, _ in self.past))
+        is_nccl = self.group.startswith("nccl")
+        return not (is_nccl and any(r.history and r.history.may_be_skewed for r in members))
+
+    @property
     def all_issued(self) -> bool:
         return not (self.late or self.gone or self.unseen or self.moving)
 
@@ -71,6 +78,47 @@ def find_waits(ranks: Mapping[int, Rank], world_size: int) -> list[Wait]:
         if wait.waiting:
             waits.append(wait)
     return waits
+
+
+def without_skewed(ranks: list[Rank]) -> list[Rank]:
+    """Where one member's numbers are off, all wait in that group as in an exchange."""
+    skewed = {key for rank in ranks if rank.history for key in rank.history.skewed}
+
+    def unnumbered(history: History) -> History:
+        groups = {key: group for key, group in history.groups.items() if key not in skewed}
+        waits = (
+            group.pending._replace(peers=group.members or ())
+            for key, group in history.groups.items()
+            if key in skewed and group.pending and not group.pending.retired
+        )
+        return history._replace(groups=groups, exchanges=(*history.exchanges, *waits))
+
+    if not skewed:
+        return ranks
+    return [replace(rank, history=rank.history and unnumbered(rank.history)) for rank in ranks]
+
+
+def ends_of_chains(start: list[Rank], ranks: Mapping[int, Rank], waits: list[Wait]) -> list[Rank]:
+    """The ranks that `start` wait for, through any others, and that themselves wait for none."""
+    awaited: dict[int | None, list[Sequence[int | None]]] = defaultdict(list)
+    for wait in waits:
+        missing = [rank.rank for rank in (*wait.late, *wait.gone, *wait.moving)]
+        for rank in wait.waiters:
+            awaited[rank.rank].append(missing)
+    everyone = list(ranks)
+    reached, visited, ends = {rank.rank for rank in start}, set(), []
+    for rank in (queue := list(start)):
+        lists = [*awaited[rank.rank], *(call.peers or everyone for call in rank.exchanges)]
+        is_ahead = rank.is_answering and not all(call.retired for call in rank.pending)
+        if not (lists or is_ahead):
+            ends.append(rank)
+        for numbers in lists:
+            if id(numbers) not in visited:  # Many ranks share a list.
+                visited.add(id(numbers))
+                new = [number for number in numbers if number in ranks and number not in reached]
+                reached.update(new)
+                queue += (ranks[number] for number in new if number is not None)
+    return ends
 
 
 def last_issued(rank: Rank, key: str) -> int:
