@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,7 @@ def submit(folder, body, *flags):
     def last_state():
         state, reason = call("squeue", "-h", "-t", "all", "-j", job, "-o", "%T %r").split()[:2]
         if (state, reason) == ("PENDING", "BeginTime"):  # It would wait for two minutes.
+            time.sleep(3)  # Until then, the nodes refuse its credentials as revoked.
             call("scontrol", "update", f"JobId={job}", "StartTime=now")
         return state in ("COMPLETED", "FAILED", "TIMEOUT") and state
 

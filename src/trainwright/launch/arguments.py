@@ -24,7 +24,7 @@ from trainwright.findings.text import format_list
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.launch.job import Job, Layout, Route, Supervision
 from trainwright.launch.layout import layout_from, node_range, resolve_nproc
-from trainwright.launch.slurm import read_step, slurm_job_id
+from trainwright.launch.slurm import is_in_step, read_step, slurm_job_id
 from trainwright.storage.location import local_path
 
 # The destinations of the flags that serve a command which starts its own ranks.
@@ -162,7 +162,7 @@ def note_defaults(args: argparse.Namespace, layout: Layout | None) -> None:
     if layout and inherited not in (None, "", str(layout.world_size)) and not args.nnodes:
         note(f"WORLD_SIZE={inherited} is ignored, as by torchrun: the job has {layout.world_size}")
     has_loopback = layout and layout.master_addr == Layout.master_addr and not args.master_addr
-    if layout and layout.nnodes > 1 and has_loopback:
+    if layout and layout.nnodes > 1 and has_loopback and not is_in_step():
         note(f"with no --master-addr, the nodes can meet only on {layout.master_addr}")
 
 

@@ -130,13 +130,20 @@ def _is_for_composer(args: argparse.Namespace, env: Mapping[str, str], step: Ste
 def _as_composer(args: argparse.Namespace, env: Mapping[str, str]) -> Layout:
     given = args.nproc_per_node or env.get("LOCAL_WORLD_SIZE")
     nproc = resolve_nproc(given) if given else visible_gpu_count() or 1
-    world_size = args.world_size or _number(env, "WORLD_SIZE") or nproc
+    is_one_node = env.get("WORLD_SIZE") == env.get("LOCAL_WORLD_SIZE")  # Then -n resizes it.
+    world_size = args.world_size or (not is_one_node and _number(env, "WORLD_SIZE")) or nproc
     node_rank = _number(env, "NODE_RANK") if args.node_rank is None else args.node_rank
     base_rank = _number(env, "BASE_RANK") if args.base_rank is None else args.base_rank
     if base_rank is None and node_rank is None and world_size > nproc:
         raise wrong_usage(
             f"a world of {world_size} with {nproc} on this node needs --node-rank or --base-rank",
             "add one; or to ignore WORLD_SIZE, as torchrun does, give --nproc-per-node",
+        )
+    is_uneven = world_size > nproc and (world_size % nproc or (base_rank or 0) % nproc)
+    if is_uneven and None in (base_rank, node_rank):
+        raise wrong_usage(
+            f"a world of {world_size} does not divide into nodes of {nproc}",
+            "give both --node-rank and --base-rank",
         )
     base_rank = (node_rank or 0) * nproc if base_rank is None else base_rank
     return Layout(
