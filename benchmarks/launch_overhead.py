@@ -31,6 +31,15 @@ time.sleep(10)
 os.write(1, b"%f " % time.process_time())
 os._exit(0)
 """
+DEADLOCKED_JOB = """
+import os, random, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for _ in range(random.Random(os.environ["MASTER_PORT"]).randrange(200, 400)):
+    dist.all_reduce(torch.ones(1))
+    time.sleep(0.005)
+os.write(1, b"%f " % time.time())
+dist.all_reduce(torch.ones(1)) if dist.get_rank() else dist.barrier()
+"""
 # Nothing but small collectives, where any cost of watching shows most. Runs differ by more than
 # the effect, so it also reads the clocks of the agent's thread and of the launcher.
 BUSY_JOB = """
@@ -116,9 +125,19 @@ def compare_step_times(folder):
         )
 
 
+def time_deadlocks(folder):
+    """From the fault to the launcher's exit. torchrun would wait for the group's timeout."""
+    seconds = []
+    for _ in range(PAIRS):
+        said = start("trainwright", DEADLOCKED_JOB, folder).communicate()[0]
+        seconds.append(time.time() - max(map(float, said.split())))
+    print(f"a deadlock ends after {statistics.median(seconds):.1f} s, at most {max(seconds):.1f}")
+
+
 if __name__ == "__main__":
     # As pip does on installing, and did for torch.
     compileall.compile_dir(Path(trainwright.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         compare_own_costs(folder)
         compare_step_times(folder)
+        time_deadlocks(folder)

@@ -7,6 +7,7 @@ A subcommand is the module `trainwright.cli.NAME`, with `add_arguments(parser)` 
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -79,6 +80,8 @@ def _run(words: list[str]) -> int:
     if name == "--version":
         print(f"trainwright {__version__}")
         return 0
+    if name == "run":  # What it imports never dies, and the collector would keep walking it.
+        gc.set_threshold(100_000)
     args = argparse.Namespace(json="--json" in arguments and name != "run")
     try:
         args = parse(name, arguments)

@@ -9,6 +9,8 @@ A job with --rdzv-* flags or a range of nodes runs on torchrun, watched.
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import os
 
 from trainwright.cli.launch_flags import (
@@ -35,4 +37,5 @@ def main(args: argparse.Namespace) -> int:
         args.no_python |= os.environ.get("PET_NO_PYTHON") == "1"
     job = job_to_run(args)
     note_defaults(args, job.layout)
+    atexit.register(gc.freeze)  # Spares Python's shutdown a last walk.
     return run_job(job, supervision_from(args, job)).exit_status

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +22,8 @@ def say(line: str) -> None:
 
 def note(text: str) -> None:
     """Announce a choice that was made for the user."""
+    import logging  # A healthy launcher never needs it.
+
     logging.getLogger("trainwright").warning("note: %s", mask_secrets(printable(text)))
 
 

@@ -312,10 +312,12 @@ _DECODERS: dict[str, Any] = {
 
 
 def _plain(value: Any, name: str = "") -> Any:
-    if isinstance(value, Finding):
-        return value.to_dict()
     if name in _JOBS_WORDS and value:
         return mask_secrets(value)
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    if isinstance(value, Finding):
+        return value.to_dict()
     if isinstance(value, Frame):  # Code that was fetched and run has its URL for a file.
         return value._replace(file=mask_secrets(value.file)) if ":" in value.file else value
     if isinstance(value, Platform):
