@@ -14,12 +14,12 @@
 set -uo pipefail
 
 attempt=${SLURM_RESTART_COUNT:-0}
-most_attempts=20
+most_attempts=20  # Those that reach the time limit count too.
 run_dir=trainwright-runs/$SLURM_JOB_ID-$attempt
 
 # Both commands take the nodes, the ranks and the rendezvous from Slurm's variables.
-# An error from the probe ends the job here, in its first minutes.
-srun trainwright check --probe || exit
+# An error from the first attempt's probe ends the job here, in its first minutes.
+[ "$attempt" -gt 0 ] || srun trainwright check --probe || exit
 srun trainwright run --run-dir "$run_dir" --grace 240 --stall-kill 1800 train.py && exit
 status=$?
 
@@ -30,7 +30,10 @@ import json, sys
 retry = json.load(open(sys.argv[1]))["retry"]
 print(",".join(retry["avoid"]))
 sys.exit(not retry["may_pass"])' "$run_dir/report.json") || exit $status
-[ $((attempt + 1)) -lt $most_attempts ] || exit $status
+if [ $((attempt + 1)) -ge $most_attempts ]; then
+    echo "not requeued: that was attempt $most_attempts" >&2
+    exit $status
+fi
 
 trap '' TERM  # Requeueing ends this script, and only a waiting job can be changed.
 earlier=$(squeue --noheader --job "$SLURM_JOB_ID" --format %x)

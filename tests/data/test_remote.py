@@ -150,7 +150,8 @@ def test_every_s3_request_offers_to_pay_and_a_refusal_is_final(refusal, tmp_path
         for ask in (file.exists, file.below, file.delete, *transfers):
             with fails("permission-denied", "expired"):
                 ask()
-        assert server.payers.count("requester") == 5  # After a 400, boto3 also asks for the region.
+        # After a 400, boto3 also asks for the region. It sends again what met a closing connection.
+        assert 5 <= server.payers.count("requester") < 10
 
 
 def test_a_folder_made_in_a_console_is_no_file(gcs_with_hmac_keys, s3_endpoint):

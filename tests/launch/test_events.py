@@ -49,6 +49,7 @@ def test_each_event_reaches_the_file_the_command_and_the_webhook(tmp_path, webho
     assert about["command"][-3:] == [str(job), "--api-key", "***"]
     assert (about["attempts"], about["exit_status"], about["id"]) == (2, 1, events[0]["job"])
     assert about["started"] < about["ended"] and len(about["hosts"]) == 1
+    assert [finding["severity"] for finding in report["findings"][:2]] == ["error", "warning"]
     assert report["retry"] == {"may_pass": True, "avoid": []}
     assert SECRET not in json.dumps([events, report])
     assert "--- trainwright: attempt 2 begins" in (tmp_path / "run/rank0.log").read_text()
@@ -67,6 +68,16 @@ def test_a_cause_that_would_recur_has_its_own_status(tmp_path):
     result = run(tmp_path, "--no-retry-status", 42, script(tmp_path, "import no_such_module"))
     assert (result.returncode, read_report(tmp_path / "run")["retry"]["may_pass"]) == (42, False)
     assert run(tmp_path, "--no-retry-status", 42, script(tmp_path, "1 / 0")).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [(None, 42), ("typo", 42), ("os.kill(os.getpid(), 9)", 137)]
+)
+def test_every_failure_is_told_as_one(tmp_path, body, status):
+    job = script(tmp_path, body) if body else "absent.py"
+    result = run(tmp_path, "--no-retry-status", 42, "--on-event", "cat >> heard", job)
+    assert result.returncode == status
+    assert [event["event"] for event in lines(tmp_path / "heard")] == ["start", "failure"]
 
 
 def test_no_restart_is_spent_on_a_disk_that_is_still_full(tmp_path):

@@ -91,7 +91,8 @@ def test_a_pipeline_that_waits_for_a_slow_stage_is_left_alone(tmp_path):
         record("send 0->1", 1, is_p2p=True), record("coalesced", 1)
     if RANK == 2:
         record("broadcast", 1)
-    time.sleep(4)
+    after("entries were read"), time.sleep(3), ready(), after("ready0"), after("ready1")
+    after("ready2"), time.sleep(RANK * 0.3)  # It outlasts the rank that it seems to wait for.
     os._exit(0)
     """
     result = run(tmp_path, "-n", 3, "--stall-warn", 5, script(tmp_path, RECORDED + body), env=FAST)

@@ -46,7 +46,7 @@ def test_a_rank_that_shows_progress_outlasts_stall_kill(tmp_path):
     body = """
     if RANK == 0:
         for number in range(25):
-            print(f"evaluated {number} of 25"), time.sleep(0.2)
+            print(f"retrieval {number}/25, error=0.1\\n-----"), time.sleep(0.2)
         for _ in torch.utils.data.DataLoader(range(25)):
             time.sleep(0.2)
     dist.barrier()
@@ -59,13 +59,18 @@ def test_a_rank_that_shows_progress_outlasts_stall_kill(tmp_path):
     assert [*dict.fromkeys(events(tmp_path))] == ["start", "warning", "resolved", "finish"]
 
 
-def test_ranks_that_all_retry_for_ever_are_noticed(tmp_path):
-    body = """
+@pytest.mark.parametrize(
+    ("before", "line"),
+    [(TRAINING, 'time.strftime("%X: HTTP 503")'), ("", 'f"no data yet; attempt {number}"')],
+    ids=["after a step", "before any"],
+)
+def test_ranks_that_all_retry_for_ever_are_noticed(tmp_path, before, line):
+    body = f"""
     for number in range(10**9):
         if number % 10**6 == 0:
-            print("no data yet; attempt", number)
+            print({line})
     """
-    job = script(tmp_path, TRAINING + body)
+    job = script(tmp_path, before + body)
     assert run(tmp_path, "-n", 2, "--stall-kill", 6, job, env=FAST).returncode == 124
     assert verdict_of(tmp_path) == ("rank-stalled", [0, 1])
     assert "taken no step" in cause_of(tmp_path)["summary"]

@@ -16,8 +16,10 @@ import os
 from trainwright.cli.launch_flags import (
     add_launch_flags,
 )
+from trainwright.findings import TrainwrightError
 from trainwright.launch import run_job
 from trainwright.launch.arguments import job_to_run, note_defaults, supervision_from
+from trainwright.launch.job import Job
 
 PASSES_THROUGH = True
 
@@ -35,7 +37,13 @@ def main(args: argparse.Namespace) -> int:
     if args.command[:1] != ["--"]:  # There, the PET_ variables are for the command.
         args.module |= os.environ.get("PET_MODULE") == "1"
         args.no_python |= os.environ.get("PET_NO_PYTHON") == "1"
-    job = job_to_run(args)
+    try:
+        job = job_to_run(args)
+    except TrainwrightError as error:
+        is_unattended = args.on_event or args.notify or args.no_retry_status
+        if error.finding.cause == "wrong-usage" or not is_unattended:
+            raise
+        job = Job(command=tuple(args.command), refusal=error.finding)
     note_defaults(args, job.layout)
     atexit.register(gc.freeze)  # Spares Python's shutdown a last walk.
     return run_job(job, supervision_from(args, job)).exit_status

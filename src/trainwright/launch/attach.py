@@ -15,7 +15,8 @@ import psutil
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_extra
-from trainwright.launch.evidence import Activity, Frame, Rank
+from trainwright.launch.evidence import Activity, Frame, Rank, Stack, Worker
+from trainwright.launch.stacks import is_fetching, is_waiting_for_loader
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "LOCAL_RANK", "SLURM_PROCID")
 _JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
@@ -82,6 +83,23 @@ def _by_spawn(process: psutil.Process) -> dict[int | None, psutil.Process]:
 
 
 def _read(number: int | None, process: psutil.Process) -> Rank:
+    stack, workers = _stack(process), []
+    for child in process.children() if is_waiting_for_loader(stack) else ():
+        with suppress(TrainwrightError, psutil.Error):
+            workers.append(Worker(child.pid, _stack(child)))
+    is_stopped = process.status() == psutil.STATUS_STOPPED
+    return Rank(
+        rank=number,
+        host=socket.gethostname(),
+        pid=process.pid,
+        phase="joined",
+        stack=stack,
+        workers=tuple(worker for worker in workers if is_fetching(worker.stack)),
+        activity=Activity(0, 0, is_stopped=True) if is_stopped else None,
+    )
+
+
+def _stack(process: psutil.Process) -> Stack:
     is_stopped = process.status() == psutil.STATUS_STOPPED
     # A stopped process cannot be paused, and needs no pause.
     command = [_py_spy(), "dump", "--json", "--full-filenames", "--pid", str(process.pid)]
@@ -96,14 +114,7 @@ def _read(number: int | None, process: psutil.Process) -> Rank:
     main = [thread for thread in threads if thread.get("os_thread_id") == process.pid]
     main = main or [thread for thread in threads if thread.get("thread_name") == "MainThread"]
     frames = (main or threads[-1:] or [{"frames": []}])[0]["frames"]
-    return Rank(
-        rank=number,
-        host=socket.gethostname(),
-        pid=process.pid,
-        phase="joined",
-        stack=tuple(Frame(each["filename"], each["line"], each["name"]) for each in frames),
-        activity=Activity(0, 0, is_stopped=True) if is_stopped else None,
-    )
+    return tuple(Frame(each["filename"], each["line"], each["name"]) for each in frames)
 
 
 def _py_spy() -> str:

@@ -14,7 +14,7 @@ import threading
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -51,8 +51,8 @@ class Events:
         self._starts = job.is_first_node or (job.is_first_node is None and not is_running)
         self._stale_time = self._stale["time"] if self._stale and not is_running else None
 
-    def tell(self, event: str, finding: Finding | None = None, own: Collection[int] = ()) -> None:
-        """`own` are this node's ranks."""
+    def tell(self, event: str, finding: Finding | None = None, is_local: bool = False) -> None:
+        """What `is_local` happened on this node, or was done by it."""
         if event == "start":
             last = self._stale["time"] if self._stale else 0
             is_ours = self._starts and (self._job.is_first_node or self._claim(last, event))
@@ -63,7 +63,7 @@ class Events:
             may_tell = event != "finish" or self._job.is_first_node is not False
             is_ours = may_tell and self._claim(start["time"], key, self._counts[key])
         else:  # The first node cannot be seen, and tells all that it can see itself.
-            is_ours = self._starts or bool(finding and {*finding.ranks} & {*own})
+            is_ours = self._starts or is_local
         if is_ours:
             self._send(event, finding)
 
@@ -77,7 +77,9 @@ class Events:
         return [f"{name} {problem}" for name, problem in problems.items() if problem]
 
     def _send(self, event: str, finding: Finding | None) -> None:
-        said = f"[{finding.cause}] {finding.summary}" if finding else " ".join(self._job.command)
+        said = (
+            f"[{finding.cause}] {finding.summary}" if finding else " ".join(self._job.own_command)
+        )
         text = mask_secrets(printable(f"trainwright: {event} of job {self._job.id}: {said}"))
         fields: dict[str, Any] = {"time": time.time(), "event": event, "job": self._job.id}
         fields |= {"host": self._host, "run_dir": os.path.abspath(self._run_dir.path)}

@@ -130,6 +130,7 @@ class Rank:
     silent: float = 0.0  # Since the agent's last report.
     activity: Activity | None = None
     idle: float = 0.0  # Since it last used CPU or did I/O.
+    is_retrying: bool = False  # By its latest line of output.
     workers: tuple[Worker, ...] = ()  # Once it has waited for them.
     open_files_peak: int = 0
     open_files_limits: tuple[int, int] | None = None

@@ -56,7 +56,16 @@ class Job:
     max_restarts: int = 0  # Without a layout, the restarts that `command` makes by itself.
     id: str = field(default_factory=lambda: os.urandom(8).hex())  # The same on every node.
     node_rank: int | None = None  # Without a layout, where it is known.
+    refusal: Finding | None = None  # Why it cannot start, which is then all that is reported.
     is_elastic: bool = False  # Its nodes may come and go.
+
+    @property
+    def own_command(self) -> tuple[str, ...]:
+        """Without the torchrun that it was handed to."""
+        is_handed = self.command[1:3] == ("-m", "torch.distributed.run")
+        if is_handed and "--no-python" in self.command:
+            return self.command[self.command.index("--no-python") + 1 :]
+        return self.command
 
     @property
     def is_first_node(self) -> bool | None:

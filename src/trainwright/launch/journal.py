@@ -41,9 +41,10 @@ class Journal:
         self._job, self._run_dir, self._quiet = job, run_dir, supervision.quiet
         self._findings: dict[object, Finding] = {}
         self._events = Events(job, supervision, run_dir, host := socket.gethostname())
+        self.restarts: list[Finding] = []
         self.own_ranks: Collection[int] = job.layout.ranks if job.layout else ()
         self.about: dict[str, Any] = {
-            "command": mask_command(job.command),
+            "command": mask_command(job.own_command),
             "id": job.id,
             "started": time.time(),
             "ended": None,
@@ -56,8 +57,9 @@ class Journal:
     def report(self, findings: Iterable[Finding], **extra: Any) -> Report:
         return Report.of(findings, **self._job.report_extra, job=dict(self.about), **extra)
 
-    def tell(self, event: str, finding: Finding | None = None) -> None:
-        self._events.tell(event, finding, self.own_ranks)
+    def tell(self, event: str, finding: Finding | None = None, *, is_local: bool = False) -> None:
+        blames_own = finding is not None and not {*finding.ranks}.isdisjoint(self.own_ranks)
+        self._events.tell(event, finding, is_local or blames_own)
 
     def resolve(self, key: object) -> None:
         if finding := self._findings.get(key):
@@ -66,7 +68,9 @@ class Journal:
     def restarted(self, cause: Finding, restarts: int) -> None:
         most = f" of {self._job.max_restarts}" if self._job.max_restarts else ""
         note = f"the job was restarted ({restarts}{most})"
-        self.add(replace(cause, severity="warning", notes=(note,)), event="restart")
+        self._findings.pop((cause.cause, cause.ranks, cause.confidence), None)  # Its warning.
+        self.restarts.append(survived := replace(cause, severity="warning", notes=(note,)))
+        self.add(survived, event="restart")
 
     def close(self) -> None:
         for problem in self._events.close():

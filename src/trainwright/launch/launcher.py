@@ -31,6 +31,8 @@ class Launcher:
     def run(self) -> Outcome:
         self._run_dir.set_aside(REPORT)
         self._note_a_failed_write()
+        if self._job.refusal:
+            return self._finish([self._job.refusal], 1)
         checked = preflight(self._job, self._supervision)
         for finding in (*self._job.warnings, *checked.findings):
             if finding.severity != "error":
@@ -113,7 +115,9 @@ class Launcher:
         lesser = [
             finding
             for finding in self._journal.findings
-            if finding.severity == "note" or (finding.cause, finding.ranks) not in came_true
+            if finding.severity == "note"
+            or finding in self._journal.restarts
+            or (finding.cause, finding.ranks) not in came_true
         ]
         retry = self._retry(errors[0]) if errors else None
         if retry and not retry["may_pass"]:
@@ -125,8 +129,11 @@ class Launcher:
             self._run_dir = _temporary_run_dir() or self._run_dir
             self._run_dir.write_report(report)
         if errors:
-            was_stopped = errors[0].cause == "terminated-externally"
-            self._journal.tell("preempted" if was_stopped else "failure", errors[0])
+            was_stopped = any(node.stopped_by for node in self._nodes)
+            was_healthy = was_stopped and errors[0].cause == "terminated-externally"
+            is_local = not self._nodes or self._nodes[0].verdict is not None
+            event = "preempted" if was_healthy else "failure"
+            self._journal.tell(event, errors[0], is_local=is_local)
             self._announce(errors, written)
         else:
             self._journal.tell("finish")

@@ -38,7 +38,10 @@ _QUIET = 1.0  # From when a rank's CPU and I/O are measured.
 _STACK_REQUEST_EVERY = 5.0
 
 
-_RETRYING = re.compile(r"retr(y|i)|attempt|again|wait|error|fail|timed? ?out|refused", re.I)
+_RETRYING = re.compile(
+    r"\b(retry|retrying|attempt|try(ing)? again|waiting for|sleeping|timed out|refused)\b", re.I
+)
+_TIME = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?|\b1\d{9}(\.\d+)?\b")
 _ADVANCING_IO = 1 << 20  # Bytes a second, as of a checkpoint that is being written.
 _MOST_FAULT_BYTES = 16_000
 _EXIT_CODE_FIELD = 49  # In read_stat's numbering.
@@ -56,8 +59,9 @@ class LocalNode:
         self._children = children
         self._agents = agents
         self._clock = 0.0
-        self._said: dict[str, deque[str]] = defaultdict(partial(deque, maxlen=8))  # By log.
+        self._said: dict[str, deque[str]] = defaultdict(partial(deque, maxlen=64))  # By log.
         self._news_at: dict[str, float] = {}
+        self._is_retrying: dict[str, bool] = {}
 
     def rank_agents(self, index: int) -> list[Agent]:
         """The ranks under one child, without the launchers between it and them."""
@@ -92,11 +96,13 @@ class LocalNode:
         return replace(self._identity, updated_at=now, ranks=tuple(ranks), **self.machine.readings)
 
     def _sample_output(self, log: Log) -> None:
-        """A line shows progress, unless it is a repeat or only says that something is retried."""
-        line, said = log.last_line, self._said[log.name]
-        if line not in said and not _RETRYING.search(line):
-            said.append(line)
-            self._news_at[log.name] = self._clock
+        """A line shows progress, unless only its time is new, or it tells of a retry."""
+        said = self._said[log.name]
+        for line in (_TIME.sub("", line) for line in log.last_lines):
+            is_retrying = self._is_retrying[log.name] = _RETRYING.search(line) is not None
+            if line not in said and not is_retrying:
+                said.append(line)
+                self._news_at[log.name] = self._clock
 
     def _sample_agent(self, agent: Agent) -> None:
         if agent.heard[0] != agent.reports:
@@ -169,6 +175,7 @@ class LocalNode:
             finding=agent.finding,
             fault=agent.fault if agent.fault.startswith("Fatal") else "",
             silent=silent,
+            is_retrying=self._is_retrying.get(child.log.name, False),
             exited_at=agent.exited_at,
             failed_at=agent.failed_at,
             status=agent.status,

@@ -51,8 +51,8 @@ class Log:
         return text if len(self._tail) < _TAIL_BYTES else re.sub(r"\A\S+", "", text)
 
     @property
-    def last_line(self) -> str:
-        return re.split(rb"[\r\n]", self._tail[-500:].rstrip())[-1].decode(errors="replace")
+    def last_lines(self) -> list[str]:
+        return re.split(r"[\r\n]+", self._tail[-2000:].decode(errors="replace").strip())[-8:]
 
     def mark(self, text: str) -> None:
         """A line of ours, which is no evidence."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from trainwright.findings.catalogue import CAUSES
 from trainwright.findings.text import format_bytes
 
 _FULL_BYTES, _FULL_SHARE = 64 << 20, 0.02
+_CERTAIN_BUG = re.compile(r"\b(NameError|SyntaxError|IndentationError):")  # Whatever the data.
 _NO_DISKS = ("/dev/", "/proc/", "/sys/", "/run/", "/etc/", "/snap/")
 
 
@@ -19,6 +21,8 @@ def assess(finding: Finding) -> tuple[Finding, bool]:
     """With what is measured now, and whether a restart may mend it. In doubt, it may."""
     if finding.cause == "disk-full" and (full := tuple(map(Evidence, _full_disks()))):
         return replace(finding, evidence=(*finding.evidence, *full[:3])), False
+    if finding.cause == "user-exception" and _CERTAIN_BUG.search(finding.summary):
+        return finding, False
     cause = CAUSES.get(finding.cause)
     return finding, cause is None or cause.transient or finding.confidence == "possible"
 

@@ -157,4 +157,9 @@ def _block(ranks: list[Rank]) -> str:
     stack = _stack(first)
     own = users_frame(stack)
     frames = [f"  {'>' if frame == own else ' '} {format_frame(frame)}" for frame in stack]
-    return "\n".join([f"{name_of(ranks)} on {where}: {state}", *frames])
+    workers = [
+        f"  its worker (pid {worker.pid}) is at {format_frame(frame)}"
+        for worker in first.workers
+        if (frame := users_frame(worker.stack))
+    ]
+    return "\n".join([f"{name_of(ranks)} on {where}: {state}", *frames, *workers])

@@ -82,7 +82,8 @@ def is_waiting_for_loader(stack: Stack) -> bool:
 def is_fetching(stack: Stack) -> bool:
     """Whether a DataLoader's worker is in the job's own code, and not waiting for work."""
     waits = ("/multiprocessing/queues.py", "/multiprocessing/connection.py")
-    return bool(stack) and not any(frame.file.endswith(waits) for frame in stack[:6])
+    is_worker = any(frame.function == "_worker_loop" for frame in stack)
+    return is_worker and not any(frame.file.endswith(waits) for frame in stack[:6])
 
 
 def doing(rank: Rank) -> str:

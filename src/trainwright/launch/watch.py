@@ -76,7 +76,15 @@ class Watch:
         hang = find_hang(nodes)
         if not has_failed:
             self._suspect(hang, clock)
-        if hang is None or not self._act_on(hang):
+        if hang is None or (hang.is_deadlock and any(map(_has_fresh_exit, nodes))):
+            return False
+        is_stranded = peers and node.restarts and all(r.phase != "joined" for r in node.ranks)
+        is_lost = any(peer.is_lost for peer in peers)
+        if is_stranded and is_lost and hang.waited >= self._supervision.stall_warn:
+            note = "the restarted ranks cannot go on without it, so the job was ended"
+            self.verdict = replace(hang.finding, severity="error", notes=(note,))
+            return True
+        if not self._act_on(hang):
             return False
         has_restarts = self._job.layout is None and node.restarts < self._job.max_restarts
         self.wants_restart = has_restarts and hang.finding.cause != "node-lost"
@@ -97,9 +105,12 @@ class Watch:
         nodes = self._with_peers(ended, clock, at_once)
         if at_once or all(each.has_ended for each in nodes) or clock - since > _MOST_SETTLING:
             from trainwright.launch.judge.crashes import blame
+            from trainwright.launch.restarts import assess
 
             self._untold = None
-            if verdict := blame(nodes):
+            # torchrun starts the ranks at once, even where the job is about to be ended.
+            goes_on = not any(each.stopped_by or each.is_lost for each in nodes)
+            if goes_on and (verdict := blame(nodes)) and assess(verdict.findings[0])[1]:
                 self._journal.restarted(verdict.findings[0], ended.restarts + 1)
 
     def is_any_peer_running(self, node: Node, clock: float) -> bool:
@@ -214,6 +225,12 @@ class Watch:
                 fixes=fixes_for("host-oom", node.platform),
             )
             self._journal.add(finding, while_running="the job is still running")
+
+
+def _has_fresh_exit(node: Node) -> bool:
+    """The ranks that seem to wait for one may be about to end as well."""
+    now = node.updated_at + node.silent
+    return any(r.exited_at and not r.has_failed and now - r.exited_at < _QUIET for r in node.ranks)
 
 
 def _in_round(peer: Node, restarts: int) -> Node | None:

@@ -238,7 +238,8 @@ def _all_still(ranks: list[Rank]) -> Iterator[Hang]:
     live = [rank for rank in ranks if not rank.has_exited]
     if live and all(rank.phase != "unwatched" for rank in live):
         idle = min(min(rank.still + rank.silent, rank.idle) for rank in live)
-        stagnant = min(rank.stagnant if rank.steps else 0.0 for rank in live)
+        # Before the first step, long silent work is usual.
+        stagnant = min(r.stagnant if r.steps or r.is_retrying else 0.0 for r in live)
         may_end_job = all(rank.has_recorder or rank.phase != "joined" for rank in live)
         if idle > 0:
             yield Hang(say.idle(live, idle), idle, may_end_job=may_end_job)
