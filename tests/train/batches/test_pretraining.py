@@ -16,7 +16,6 @@ from trainwright.data import MDSWriter
 from trainwright.data.formats.megatron import MegatronWriter
 from trainwright.findings import TrainwrightError
 from trainwright.prepare import Recipe, prepare
-from trainwright.storage import throttling
 from trainwright.tokens.example import IGNORE
 from trainwright.tokens.tokenizer import load_tokenizer
 from trainwright.train.batches import describe
@@ -312,12 +311,11 @@ def test_what_prepare_wrote_is_found_and_another_tokenizer_is_refused(tmp_path, 
             describe(make_config(source), other)
 
 
-def test_a_side_file_that_cannot_be_fetched_is_not_taken_for_none(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(throttling, "PAUSES", 0)
+def test_a_side_file_that_cannot_be_fetched_is_not_taken_for_none(tmp_path, tokenizer):
     write_mds(tmp_path / "mds", numbered_rows(4))
     with web_server(tmp_path) as server:
         config = make_config({"remote": f"{server.url}/mds", "path": str(tmp_path / "cache")})
-        server.faults["trainwright.meta"] = [503]
+        server.faults["trainwright.meta"] = [501]  # One that no client tries again.
         with pytest.raises(TrainwrightError, match=r"trainwright\.meta"):
             describe(config, tokenizer)
         assert describe(config, tokenizer).samples == 4
