@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import signal
 from collections.abc import Callable, Iterator
@@ -22,9 +21,9 @@ from trainwright.findings import Finding, Fix, TrainwrightError
 from trainwright.findings.text import format_list, printable
 from trainwright.launch import report_finding
 from trainwright.models.architecture import DTYPES, embedding_rows, model_config
-from trainwright.models.export import export, require_standalone
 from trainwright.tokens.tokenizer import open_tokenizer
 from trainwright.train.batches.feed import Feed
+from trainwright.train.export import export_bytes, export_run
 from trainwright.train.flops import Peak
 from trainwright.train.loop import Loop
 from trainwright.train.mesh import Mesh, World
@@ -118,16 +117,7 @@ def conclude(config: Config, out: Path, ending: Ending) -> None:
         print(f"paused at step {ending.step} and saved; the same command goes on from there")
         return
     print(printable(f"finished at step {ending.step}: {_shown(ending.checkpoint)}"))
-    if config.export:
-        gc.collect()  # The trainer's memory is needed for the whole model.
-        path = config.export.folder(out)
-        export(
-            ending.checkpoint,
-            path,
-            dtype=config.export.dtype,
-            merge_lora=config.export.merge_lora,
-            trusted=config.model.trust_remote_code,
-        )
+    if path := export_run(config, out, ending.checkpoint):
         print(printable(f"exported the model to {_shown(path)}"))
 
 
@@ -163,18 +153,12 @@ def _start_from(checkpoint: Path, trainer: Trainer, world: World) -> None:
 
 def _require_room(config: Config, out: Path, trainer: Trainer, *, saves: int) -> None:
     """What would make a save or the export fail is better known now."""
-    wanted, export_bytes = config.export, 0
-    if wanted and not wanted.merge_lora and trainer.built.adapter:
-        require_standalone(trainer.built.base_model)
-    elif wanted and wanted.path is None:
-        elements = sum(tensor.numel() for tensor in trainer.weights.values())
-        export_bytes = elements * DTYPES[wanted.dtype].itemsize
     require_space(
         out / CHECKPOINTS,
         checkpoint_bytes=trainer.checkpoint_bytes(),
         saves=saves,
         keep=config.checkpoints.keep,
-        export_bytes=export_bytes,
+        export_bytes=export_bytes(config, trainer),
     )
 
 
