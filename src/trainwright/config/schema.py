@@ -322,6 +322,11 @@ class Parallel:
     reshard_after_forward: bool = True
     activation_checkpointing: bool = False
 
+    def shards(self, ranks: int, node_ranks: int) -> int:
+        """The ranks that share one copy of the model."""
+        hybrid = min(self.shard_size or node_ranks, ranks)
+        return {"ddp": 1, "fsdp": ranks, "hybrid": hybrid}[self.strategy]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:

@@ -70,9 +70,7 @@ class Attempt:
         self._kill_at = float("inf")
         self.restarts = 0  # Those that torchrun has made.
         self._previous: Node | None = None
-        self._cut_short: Node | None = (
-            None  # The round that we have ended, for torchrun to restart.
-        )
+        self._cut_short: Node | None = None  # The round that we ended, for torchrun to restart.
         self._is_told_to_stop = False
         self._saved: int | None = None  # Of the save that may outlast the grace.
 

@@ -116,7 +116,7 @@ class LocalNode:
         if silent >= SILENT_AFTER and is_due and agent.connection and not report["final"]:
             agent.asked_at = self._clock
             agent.ask_for_stack()
-        elif is_due and report["still"] and is_waiting_for_loader(decoded(report)["stack"]):
+        elif is_due and report["still"] and _waits_for_loader(report):
             agent.asked_at = self._clock
             for pid in agent.workers:
                 _ask_for_stack(pid)
@@ -181,6 +181,10 @@ class LocalNode:
             status=agent.status,
             has_other_launcher=agent.pid != child.process.pid or child.rank is None,
         )
+
+
+def _waits_for_loader(report: dict[str, Any]) -> bool:
+    return is_waiting_for_loader(decoded({"stack": report["stack"]})["stack"])
 
 
 def _needs_tail(rank: Rank) -> bool:

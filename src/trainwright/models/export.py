@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -281,15 +281,13 @@ def draft_for(out: Path) -> Iterator[Path]:
     parent = out.resolve().parent
     parent.mkdir(parents=True, exist_ok=True)
     for staging in filter(is_staging, [*out.glob(f"{_PREFIX}*"), *parent.glob(f"{_PREFIX}*")]):
-        with suppress(OSError, TrainwrightError), locked(staging / _LOCK, wait=False):
+        with suppress(OSError), locked(staging / _LOCK, wait=False):
             shutil.rmtree(staging)
     staging = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=out if out.is_dir() else parent))
     try:
         with suppress(OSError):  # It stays within `out` only if that is a mount of its own.
             staging = staging.rename(parent / staging.name)
-        with ExitStack() as held:
-            with suppress(TrainwrightError):  # Without locks, no draft is taken for a leftover.
-                held.enter_context(locked(staging / _LOCK))
+        with locked(staging / _LOCK):
             (staging / _DRAFT).mkdir()
             yield staging / _DRAFT
     finally:

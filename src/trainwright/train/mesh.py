@@ -106,8 +106,7 @@ class Mesh:
 
     @classmethod
     def of(cls, parallel: Parallel, world: World) -> Mesh:
-        group = min(parallel.shard_size or world.node_size, world.size)
-        shard = {"ddp": 1, "fsdp": world.size, "hybrid": group}[parallel.strategy]
+        shard = parallel.shards(world.size, world.node_size)
         if world.size % shard:
             raise TrainwrightError(
                 f"{world.size} ranks cannot be split into groups of {shard}",

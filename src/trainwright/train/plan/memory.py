@@ -175,6 +175,4 @@ def _saving(memory: Memory, config: Config, machine: Machine) -> int:
 
 
 def _shards(config: Config, machine: Machine) -> int:
-    parallel = config.parallel
-    hybrid = min(parallel.shard_size or machine.local_ranks, machine.ranks)
-    return {"ddp": 1, "fsdp": machine.ranks, "hybrid": hybrid}[parallel.strategy]
+    return config.parallel.shards(machine.ranks, machine.local_ranks)
