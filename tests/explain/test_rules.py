@@ -97,7 +97,7 @@ command: export POOL=2
 )
 def test_a_malformed_rule_is_refused_by_name(line):
     with pytest.raises(ValueError, match="the pool is full"):
-        list(parse(f"[gpu-oom] the pool is full\n{line}"))
+        [rule.fixes for rule in parse(f"[gpu-oom] the pool is full\n{line}")]
 
 
 def test_rules_are_well_formed():

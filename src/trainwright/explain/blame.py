@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from trainwright.explain import exits
 from trainwright.explain.events import OWN_CODE, Event
 from trainwright.explain.log import Log
+from trainwright.explain.patterns import lazy
 from trainwright.explain.progress import NAN_LOSS
 from trainwright.explain.rule import Role
 from trainwright.explain.rules import STACKS, TIMED_OUT
 from trainwright.explain.verdict import Verdict
 from trainwright.findings.text import format_ranks
 
-_RANK_TAG = re.compile(r"\b[Rr]ank:? ?(\d{1,7})\]|^\W*rank(\d{1,7})\[")
-_QUOTED_RANK = re.compile(r"\(RANK (\d{1,7})\)")  # A failed checkpoint is raised on every rank.
+_RANK_TAG = lazy(r"\b[Rr]ank:? ?(\d{1,7})\]|^\W*rank(\d{1,7})\[")
+_QUOTED_RANK = lazy(r"\(RANK (\d{1,7})\)")  # A failed checkpoint is raised on every rank.
 _MOST_OTHERS = 3
 
-_OF_THE_KERNEL = re.compile(r"NVRM: |Kill(ed)? process \d|invoked oom-killer|oom-kill:")
+_OF_THE_KERNEL = lazy(r"NVRM: |Kill(ed)? process \d|invoked oom-killer|oom-kill:")
 _BROKEN_BY_A_DEAD_PEER = ("infiniband-error", "network-interface")
 _OF_TEARDOWN_OR_RESTART = ("native-crash", "launch-env-missing", "port-in-use")
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from trainwright.explain import exits
 from trainwright.explain.exits import Exit
 from trainwright.explain.guesses import GUESSES
 from trainwright.explain.lines import LONGEST, Line
-from trainwright.explain.patterns import Patterns, compiled
+from trainwright.explain.patterns import Patterns, compiled, lazy
 from trainwright.explain.rule import Role, Rule
 from trainwright.explain.rules import COMMON, NO_GROUP, RULES, SHAPES
 from trainwright.explain.tracebacks import Raised
@@ -25,7 +26,6 @@ from trainwright.findings.text import printable
 Matcher = Callable[[str], Iterator[tuple[Rule, re.Match[str]]]]
 
 KNOWN_MESSAGES = Patterns((p, r) for r in RULES for p in r.patterns)
-_GUESSES = [(p, r) for r in GUESSES for p in r.patterns]
 _PRECEDENCE = {rule: position for position, rule in enumerate((*RULES, *GUESSES))}
 
 # An error that no rule knows is the job's own for certain only if the job's code raised it.
@@ -57,24 +57,24 @@ LAST_WORDS = Rule(
 
 _WRAPPED_LINES = 5
 _FROM_SCHEDULER = ("terminated-externally", "host-oom", "node-lost")
-_BUG = re.compile(r"(Key|Type|Index|Name|Attribute|ZeroDivision|UnboundLocal|Syntax)Error\b")
-_OF_THE_MACHINE = re.compile(
+_BUG = lazy(r"(Key|Type|Index|Name|Attribute|ZeroDivision|UnboundLocal|Syntax)Error\b")
+_OF_THE_MACHINE = lazy(
     r"(?i)\b(cu(da|blas|dnn|fft|rand|solver|sparse)|gpus?|nccl|triton|driver|memory|errno"
     r"|install\w*|corrupt\w*)\b"
 )
 # The job's line called into C, which met something outside the program.
-_OF_THE_OUTSIDE = re.compile(
+_OF_THE_OUTSIDE = lazy(
     r"(\w+\.)*(OS|IO|EOF|Unpickling|UnicodeDecode|Timeout|Connection\w*|BlockingIO|System)Error\b"
     r"|\w+\.error\b"
 )
-_RELAYS = re.compile(r": Caught \w+ in ")  # The worker's own message follows, with the details.
+_RELAYS = lazy(r": Caught \w+ in ")  # The worker's own message follows, with the details.
 _QUOTED_ERROR = r"(?-i:\b[A-Z]\w+Error): .*"
-_SOURCE = re.compile(r"\s*raise [\w.]+\(")  # Of a traceback whose start is missing.
-_GOES_ON = re.compile(r"(?i)^(continuing|ignoring|skipping)\b|\b(falling back|retrying)\b")
-_CALLED_ERROR = re.compile(
+_SOURCE = lazy(r"\s*raise [\w.]+\(")  # Of a traceback whose start is missing.
+_GOES_ON = lazy(r"(?i)^(continuing|ignoring|skipping)\b|\b(falling back|retrying)\b")
+_CALLED_ERROR = lazy(
     r"\[[EF]\d* |\b(?:ERROR|FATAL|CRITICAL)\b|NCCL WARN (?:Cuda|NET/IB|NET/OFI Req)"
 )
-_CALLED_HARMLESS = re.compile(
+_CALLED_HARMLESS = lazy(
     r"\b\w*Warning\b|\b(WARNING|INFO|DEBUG)\b|\bwarning:|\[W\d* |^W\d{4} |\bW tensorflow"
     r"|(?i:\bretry(ing)?\b(?! count)|\bskipping\b|\bfalling back|\bignor(ed|ing)\b)"
 )
@@ -87,9 +87,9 @@ HEADLINES = Patterns.of(
 
 _MOST_VERDICTS = 8
 _LONGEST_REPORT = 80
-_OWN_ERROR = re.compile(rf"[\w.]+: {_CAUSE} ")
-_BODY = re.compile(r"  (?:seen|why|fix|note|more): | {4}")
-_LEADING_RANK = re.compile(r"rank (\d{1,7})\b")
+_OWN_ERROR = lazy(rf"[\w.]+: {_CAUSE} ")
+_BODY = lazy(r"  (?:seen|why|fix|note|more): | {4}")
+_LEADING_RANK = lazy(r"rank (\d{1,7})\b")
 
 
 @dataclass(slots=True)
@@ -184,7 +184,7 @@ def _most_specific(raised: Raised) -> Event:
     event = (
         _best(KNOWN_MESSAGES.matches, raised.messages, context)
         or _best(KNOWN_MESSAGES.matches, [replace(last, text=rejoined[:LONGEST])], context)
-        or _best(_guesses, [*raised.exceptions[-2:-1], replace(last, text=raised.message)], context)
+        or _guess([*raised.exceptions[-2:-1], replace(last, text=raised.message)], context)
         or _unmatched(raised)
     )
     if event.rule in SHAPES and raised.is_in_own_code:
@@ -222,7 +222,7 @@ def read_error_line(line: Line) -> Event:
     """A printed error that no rule knows, with what its words suggest."""
     quoted = compiled(_QUOTED_ERROR).search(line.text)
     error = replace(line, text=quoted[0]) if quoted else line
-    event = _best(_guesses, [error], line.text) or Event(LAST_WORDS, line, "")
+    event = _guess([error], line.text) or Event(LAST_WORDS, line, "")
     return replace(event, line=line, summary=line.text)
 
 
@@ -239,8 +239,13 @@ def read_exit(exit: Exit) -> Event:
     return Event(rule, exit.line, summary, exit=exit, is_fatal=True)
 
 
-def _guesses(text: str) -> Iterator[tuple[Rule, re.Match[str]]]:
-    return ((rule, match) for p, rule in _GUESSES if (match := compiled(p).search(text)))
+def _guess(lines: list[Line], context: str) -> Event | None:
+    """The first that fits, so that the patterns of the rest are never compiled."""
+
+    def matches(rule: Rule, text: str) -> Iterator[tuple[Rule, re.Match[str]]]:
+        return ((rule, match) for p in rule.patterns if (match := compiled(p).search(text)))
+
+    return next(filter(None, (_best(partial(matches, r), lines, context) for r in GUESSES)), None)
 
 
 def _best(matches: Matcher, lines: list[Line], context: str) -> Event | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainwright.explain.lines import Line
-from trainwright.explain.patterns import Patterns
+from trainwright.explain.patterns import Patterns, lazy
 from trainwright.explain.rule import Role, Rule
 from trainwright.findings import Fix
 from trainwright.findings.catalogue import CAUSES
@@ -35,7 +35,7 @@ _SAID = "(?P<name>" + "|".join(said for _, said in _NAMES.values()) + ")"
 _CODE = r"(?P<code>-?\d{1,10})\b"
 _RANK = r"(?P<rank>\d{1,7})"
 _PID = r"(?P<pid>\d{1,10})"
-_TRAINS = re.compile(r"python|run\b|deepspeed|accelerate|composer|train|\.(py|sh)\b|\$")
+_TRAINS = lazy(r"python|run\b|deepspeed|accelerate|composer|train|\.(py|sh)\b|\$")
 
 REPORTS = Patterns.of(
     # torchrun

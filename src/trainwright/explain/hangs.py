@@ -9,6 +9,7 @@ from trainwright.explain import exits
 from trainwright.explain.events import Event
 from trainwright.explain.lines import MOST_RANKS, Line
 from trainwright.explain.log import Log
+from trainwright.explain.patterns import lazy
 from trainwright.explain.rules import TIMED_OUT
 from trainwright.explain.verdict import Verdict
 from trainwright.findings import Fix
@@ -32,21 +33,19 @@ _FIRST_COLLECTIVES = 8  # Setting up DDP alone takes a few.
 _BREAKS_LINKS = ("infiniband-error", "gpu-hardware", "network-interface", "node-lost", "p2p-broken")
 _STOPS_A_RANK = ("gpu-oom", "host-oom", "shm-exhausted", "open-files-limit", "disk-full")
 _RANKS = r"(\d{1,7}(?:, \d{1,7})*)"
-_NAMED_LATE = re.compile(
-    rf"Ranks? {_RANKS} failed to pass monitoredBarrier|missing_ranks=[\[{{]{_RANKS}"
-)
-_AWAITED_ID = re.compile(r"retrieving ncclUniqueId from \[(\d{1,7})\]")
-_ONE_RANK_WORKS = re.compile(r"main_process_first|zero_first|_goes_first|download_and_wait|save")
-_REMOTE_PEER = re.compile(
+_NAMED_LATE = lazy(rf"Ranks? {_RANKS} failed to pass monitoredBarrier|missing_ranks=[\[{{]{_RANKS}")
+_AWAITED_ID = lazy(r"retrieving ncclUniqueId from \[(\d{1,7})\]")
+_ONE_RANK_WORKS = lazy(r"main_process_first|zero_first|_goes_first|download_and_wait|save")
+_REMOTE_PEER = lazy(
     r"(peer|error) \[?(?!127\.|::1|localhost)[\w.:-]+\]?[:<]\d|remote process|ezvous|NET/OFI"
 )
 
-_WORK = re.compile(r"SeqNum=(\d{1,18}), OpType=(\w+)(?=[,)])(?:, NumelIn=(\d+),)?")
-_GROUP_RANK = re.compile(r"\bRank (\d{1,7})\]")
-_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID |GUID )?(\w+)")
-_COMPARED = re.compile(r"\b[Rr]ank (\d{1,7}) (?:has|is running)\b")
-_CALL = re.compile(r"all_reduce|all_gather|broadcast|barrier|reduce_scatter|gather|scatter|reduce")
-_PAIRWISE = re.compile(r"SEND|RECV|COALESCED|ALLTOALL|UNKNOWN")  # Healthy ranks differ in these.
+_WORK = lazy(r"SeqNum=(\d{1,18}), OpType=(\w+)(?=[,)])(?:, NumelIn=(\d+),)?")
+_GROUP_RANK = lazy(r"\bRank (\d{1,7})\]")
+_GROUP = lazy(r"\[PG (?:ID \d+ PG GUID |GUID )?(\w+)")
+_COMPARED = lazy(r"\b[Rr]ank (\d{1,7}) (?:has|is running)\b")
+_CALL = lazy(r"all_reduce|all_gather|broadcast|barrier|reduce_scatter|gather|scatter|reduce")
+_PAIRWISE = lazy(r"SEND|RECV|COALESCED|ALLTOALL|UNKNOWN")  # Healthy ranks differ in these.
 _SAME_SIZE = ("ALLREDUCE", "BROADCAST", "ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 
 

@@ -6,7 +6,6 @@ Last, the rest of the log may choose between the causes that the failure could h
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -15,6 +14,7 @@ from trainwright.explain import blame, exits, hangs
 from trainwright.explain.events import LAST_WORDS, Event, read_error_line
 from trainwright.explain.lines import Line
 from trainwright.explain.log import Log
+from trainwright.explain.patterns import lazy
 from trainwright.explain.progress import NAN_LOSS, Progress
 from trainwright.explain.rule import Role
 from trainwright.explain.rules import STACKS
@@ -23,7 +23,7 @@ from trainwright.findings import Finding, Fix, Report
 from trainwright.findings.text import format_duration
 
 _STILL_CONNECTING = 40  # Lines between the ranks' last word on connecting and a stop.
-_MAPS_DATA = re.compile(r"\A\S*(indexed_dataset|memmap|datasets/table)")  # The innermost frame.
+_MAPS_DATA = lazy(r"\A\S*(indexed_dataset|memmap|datasets/table)")  # The innermost frame.
 _EXTERNAL = "terminated-externally"
 _BEFORE_NAN = Fix("stop at the first loss that is not finite: this error may only follow from it")
 _LAST_RUN = Fix("if this crash is from an earlier run, explain the last run's output alone")
@@ -39,8 +39,8 @@ _ONCE_TRAINED = {
 _NEAR = 40  # Lines between a printed message and the failure that it can explain.
 _NEXT_TO = 3  # The same, for a message that healthy jobs print too.
 _TRAILING = 6  # Lines of a banner, or of a shell, that can follow a job's last words.
-_STOPS_A_START = re.compile(r"CUDA initialization|NCCL WARN|fork: retry|: fatal error: ")
-_OF_WORK_LEFT_UNDONE = re.compile(r"\bNoneType\b|^UnboundLocalError")
+_STOPS_A_START = lazy(r"CUDA initialization|NCCL WARN|fork: retry|: fatal error: ")
+_OF_WORK_LEFT_UNDONE = lazy(r"\bNoneType\b|^UnboundLocalError")
 _BEFORE_IT = Fix("mend the error printed just before: this one may only follow from it")
 _OF_A_MISSING_RANK = ("rendezvous-unreachable", "rank-exited-early")
 

@@ -1,6 +1,6 @@
 """The libraries that training jobs use, and whose code a file is."""
 
-import re
+from trainwright.explain.patterns import lazy
 
 TRACKERS = {
     "accelerate": "huggingface/accelerate",
@@ -44,7 +44,7 @@ TRACKERS = {
     "xformers": "facebookresearch/xformers",
 }
 
-_INSTALLED = re.compile(r"(?:site|dist)-packages/(\w+)")
+_INSTALLED = lazy(r"(?:site|dist)-packages/(\w+)")
 _CHECKED_OUT = TRACKERS.keys() - {"datasets", "ray", "streaming"}  # These name other folders too.
 _OF_ITS_USERS = {"example", "examples", "recipe", "recipes", "scripts"}
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import html
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from trainwright.explain.patterns import lazy
+
 LONGEST = 2000
 MOST_RANKS = 10**5
 
-_ESCAPES = re.compile(
-    r"(?:\x1b|#033|\ufffd|\^\[)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*\x07?|\ufeff|\0"
-)
-_JSON_MESSAGE = re.compile(
+_ESCAPES = lazy(r"(?:\x1b|#033|\ufffd|\^\[)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*\x07?|\ufeff|\0")
+_JSON_MESSAGE = lazy(
     r'"(?:log|@?message|msg|textPayload|line|py_callstack)" ?: ?("(?:[^"\\]|\\.)*")'
 )
-_QUOTED_BREAK = re.compile(r"\\n(?=\s*File \\?\"|[\w.]*(?:Error|Exception)\b|Traceback )")
+_QUOTED_BREAK = lazy(r"\\n(?=\s*File \\?\"|[\w.]*(?:Error|Exception)\b|Traceback )")
 _TIME = r"(?P<stamp>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _HOST = r"(?=[\w.]*[\d-]|(?:localhost|master|worker):)[a-z\d][a-z\d_.-]*(?<!\.py|\.so|\.sh)"
 _PREFIXES = {
@@ -40,37 +39,35 @@ _PREFIXES = {
     "CloudWatch": r"\d{13}[,\t]\"?| *\| ",
     "Markdown": r"> |`{1,3}",
 }
-_PREFIX = re.compile("|".join(_PREFIXES.values()))
+_PREFIX = lazy("|".join(_PREFIXES.values()))
 _TASKS = ("local", "mpi", "srun", "hydra", "slot")
 _TAGS = ("ray", "sky", "replica", "pod", "service")
 # What a forum or a web console makes of a pasted log.
 _RETYPED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
-_ENTITY = re.compile(r"&(?:quot|lt|gt|#39|#x27);")
-_JSON_LINE = re.compile(r'\s*("(?:[^"\\]|\\.)*"),?\s*')  # Of a notebook's output.
+_ENTITY = lazy(r"&(?:quot|lt|gt|#39|#x27);")
+_JSON_LINE = lazy(r'\s*("(?:[^"\\]|\\.)*"),?\s*')  # Of a notebook's output.
 
 _HEADER = r"Traceback \(most recent call last\)"
 _FRAME = r"File \"[^\"]+\", line \d"
 _EXCEPTION = r"(?:[a-z_][\w]*\.){0,8}(?:[A-Z]\w{0,40})?(?:Error|Exception): "
 # What follows puts back the line breaks that a paste lost, or that ranks wrote over.
-_LINE_END = re.compile(r"[\n\r]|#015")
+_LINE_END = lazy(r"[\n\r]|#015")
 
 # srun's, pdsh's or Open MPI's label, where it cannot be the start of the line.
-_INNER_LABEL = re.compile(
+_INNER_LABEL = lazy(
     rf"\S +(\d{{1,5}}: |[a-z][\w.]{{0,30}}[\d-][\w.-]{{0,30}}: |\[[\w,:-]{{3,40}}\]<stderr>:)"
     rf" *(?:{_HEADER}|{_FRAME})"
 )
-_START = re.compile(
+_START = lazy(
     r"(?<=\S)\s*(?=\[(?:rank|default)\d+\]:)"
     r"|(?<=\(most recent call last\):)(?=\s*\S)(?! \(RANK )"
     rf"|(?<=[\w)\]^~.>}}])(?<!Original)(?<!Inner)\s*(?={_HEADER})"
     rf"|(?<=[\w)\]^~.'\"(,])(?<!\d\])(?=\s{{1,4}}{_FRAME})"
 )
-_SWALLOWS_ITS_ERROR = re.compile(rf"\s*(?:{_HEADER}|{_FRAME}).*\s{_EXCEPTION}")
-_QUOTES_A_FRAME = re.compile(
-    rf"\s*{_EXCEPTION}(?!.*(?:{_HEADER}|\[rank\d|\s{_EXCEPTION})).*{_FRAME}"
-)
+_SWALLOWS_ITS_ERROR = lazy(rf"\s*(?:{_HEADER}|{_FRAME}).*\s{_EXCEPTION}")
+_QUOTES_A_FRAME = lazy(rf"\s*{_EXCEPTION}(?!.*(?:{_HEADER}|\[rank\d|\s{_EXCEPTION})).*{_FRAME}")
 # These also occur within lines, so they count only in text that is known to be joined.
-_LOOSE_START = re.compile(
+_LOOSE_START = lazy(
     rf"(?<![:\s])(?<!raise)(?<!Caught)\s+(?={_EXCEPTION})|(?<=[)^])(?={_EXCEPTION})"
     rf"|(?<=[a-z)]:)(?<!Error:)(?<!what\(\):)(?<!Exception:)\s+(?={_EXCEPTION}|{_HEADER})"
     r"|(?<![:\s*])(?<!\bAT)\s+(?=\[?[IWE]\d{4} \d\d:\d\d|\[?\d{4}-\d\d-\d\d[ T]\d\d:"
@@ -117,6 +114,8 @@ def printed_lines(stored: bytes, source: str, number: int) -> Iterator[Line]:
 def _unwrapped(text: str) -> str:
     """The output within JSON records, a web page or a quoted traceback."""
     if _ENTITY.search(text):
+        import html  # Its table of entities is slow to load.
+
         return html.unescape(text)
     whole = _JSON_LINE.fullmatch(text)
     messages = [whole[1]] if whole else _JSON_MESSAGE.findall(text)

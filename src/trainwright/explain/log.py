@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from trainwright.explain import events, exits, progress, tracebacks, versions
 from trainwright.explain.events import Event
 from trainwright.explain.lines import MOST_RANKS, Line, printed_lines
-from trainwright.explain.patterns import Patterns, WordIndex
+from trainwright.explain.patterns import Patterns, WordIndex, lazy
 from trainwright.explain.prefilter import Prefilter, Priority
 from trainwright.explain.progress import Progress
 from trainwright.explain.rule import Role, Rule
@@ -36,8 +36,8 @@ _HEADINGS = Patterns.of(
     r"^Traceback \(most recent call last\): \(RANK (?P<rank>\d{1,7})\)",
     r"-End global rank \d+ ",
 )
-_RULE_OFF = re.compile(r" *={20,}$")
-_RANK_TAG = re.compile(r"Rank \d+\]")
+_RULE_OFF = lazy(r" *={20,}$")
+_RANK_TAG = lazy(r"Rank \d+\]")
 
 
 @dataclass

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
 from itertools import count, repeat
 from string import ascii_letters
-from typing import Generic, TypeVar
+from typing import Any, AnyStr, Generic, TypeVar, cast
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -76,6 +76,19 @@ def _wordings(skeleton: str) -> set[str]:
 @cache
 def compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
+
+
+class _Lazy:
+    def __init__(self, pattern: Any, flags: int) -> None:
+        self._source = pattern, flags
+
+    def __getattr__(self, name: str) -> object:
+        return vars(self).setdefault(name, getattr(re.compile(*self._source), name))
+
+
+def lazy(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
+    """`re.compile`, put off until the first use: most logs need few of the patterns."""
+    return cast("re.Pattern[AnyStr]", _Lazy(pattern, flags))
 
 
 def _keys_of(patterns: list[str]) -> Iterator[Iterable[bytes]]:

@@ -13,13 +13,13 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from itertools import compress, count, filterfalse, zip_longest
 
-from trainwright.explain.patterns import WordIndex, lack, words_of
+from trainwright.explain.patterns import WordIndex, lack, lazy, words_of
 
 _NUMBERS = b"0123456789abcdef"
 _NOT_LINE_ENDS = bytes(set(range(256)) - set(b"\r\n"))
-_COLOUR = re.compile(rb"\[[0-9;]*m")
-_EXCEPTION = re.compile(rb"E(?:rror|xception)\S{0,80}(?:[:(]| *$)|\.[A-Z]\w{2,60}: ", re.MULTILINE)
-_LOG_LEVEL = re.compile(rb"WARNING|INFO")
+_COLOUR = lazy(rb"\[[0-9;]*m")
+_EXCEPTION = lazy(rb"E(?:rror|xception)\S{0,80}(?:[:(]| *$)|\.[A-Z]\w{2,60}: ", re.MULTILINE)
+_LOG_LEVEL = lazy(rb"WARNING|INFO")
 
 _PRECEDING_LINES = 2  # They tell a logged traceback from a fatal one.
 _FOLLOWING_LINES = 5  # After a frame come its source, its carets or context, and the exception.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from itertools import pairwise
 
 from trainwright.explain.events import Event, is_harmless
 from trainwright.explain.lines import MOST_RANKS, Line
-from trainwright.explain.patterns import Patterns, compiled
+from trainwright.explain.patterns import Patterns, compiled, lazy
 from trainwright.explain.rule import Role, Rule
 from trainwright.explain.rules import TIMED_OUT
 
@@ -23,13 +22,13 @@ _SAYS_IT_IS_OVER = (
     r"\b(finished|completed|done) training|worker group successfully finished",
     r"\b(saved (the )?final|final (model|checkpoint) saved)|\bTraining time \d",
 )
-NOT_PROGRESS = re.compile(
+NOT_PROGRESS = lazy(
     r"^wandb:|\*\*\* STEP|slurmstepd|srun:|Loading (?:checkpoint shards|weights)"
     r"|(?i:\berror:|\bfailed\b)"
 )
 
-_DATED = re.compile(r"\d{4}-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)")
-_GLOG = re.compile(r"\b[IWE](\d\d)(\d\d) (\d\d):(\d\d):(\d\d)")  # torchrun's, with no year.
+_DATED = lazy(r"\d{4}-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)")
+_GLOG = lazy(r"\b[IWE](\d\d)(\d\d) (\d\d):(\d\d):(\d\d)")  # torchrun's, with no year.
 _LEAP_YEAR = 2000
 _STAMPS_KEPT = 12
 _SHORTEST_HANG, _SHORTEST_RELAUNCH = 20 * 60, 10
@@ -70,8 +69,8 @@ _QUOTES_A_FAILURE = (
     r"|^(Exception has|Error) occurred|^Error executing job|^loc\(.*\): error:"
     r"|NCCL WARN .*\b(failure|could not|error)\b"
 )
-_OF_THE_LAUNCHER = re.compile(r"Process \d+ \w+ successfully|worker group finished")
-_NAMES_ITS_RANK = re.compile(r"(?i)(?:^|\[)(?:global )?rank[ :=]*(\d{1,7})\b")
+_OF_THE_LAUNCHER = lazy(r"Process \d+ \w+ successfully|worker group finished")
+_NAMES_ITS_RANK = lazy(r"(?i)(?:^|\[)(?:global )?rank[ :=]*(\d{1,7})\b")
 
 
 class Mark(Enum):

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from trainwright.explain.patterns import lazy
 from trainwright.findings import Confidence, Fix
 from trainwright.findings.catalogue import CAUSES
 
 Stated = Collection[tuple[str, str]]  # The libraries and versions that a log names.
 
-_RELEASES = re.compile(r"(?P<library>\S+) (?P<before>before )?(?P<at>[\d.]+)(?P<later> or later)?")
+_RELEASES = lazy(r"(?P<library>\S+) (?P<before>before )?(?P<at>[\d.]+)(?P<later> or later)?")
+_WORDINGS = lazy(r"\nmatch: (.*)")
+_STANDING = lazy(r"\n(role|confidence|name): (.*)")
 
 
 class Role(Enum):
@@ -24,6 +27,9 @@ class Role(Enum):
     AFTERMATH = auto()  # What a rank says when a peer died or never came.
     ECHO = auto()  # A launcher saying that a child failed, or a child obeying it.
     NOISE = auto()  # Looks like an error, and healthy jobs print it.
+
+
+_ROLES = {role.name.lower(): role for role in Role}
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +54,7 @@ class Rule:
     step: Fix | None = None  # Goes before all fixes. If in doubt, the step that decides.
     fixes: tuple[Fix, ...] = ()  # In place of the cause's.
     versions: dict[Fix, str] = field(default_factory=dict)  # The releases that a fix is for.
+    changes_versions: bool = False  # One of its fixes is to use other releases.
     sources: tuple[str, ...] = ()  # The addresses of what the fixes rest on.
     library: str = ""
     name: str = ""  # Only where a judge asks for this very rule.
@@ -85,11 +92,40 @@ def _numbers(version: str) -> list[int]:
 def parse(text: str, library: str = "") -> Iterator[Rule]:
     """The rules of a `.rules` file, whose format docs/explain.md gives."""
     for block in text.replace("\n    ", " ").split("\n\n"):
-        if lines := [line for line in block.splitlines() if not line.startswith("#")]:
-            try:
-                yield _rule(lines, library)
-            except (LookupError, TypeError, ValueError) as error:
-                raise ValueError(f"the rule {lines[0]!r} is malformed: {error}") from None
+        while block.startswith(("#", "\n")):
+            block = block.partition("\n")[2]
+        if block:
+            yield _Skimmed.of(block, library)
+
+
+class _Skimmed(Rule):
+    """A rule of which only what finds and ranks it is read, until more is asked for."""
+
+    __slots__ = ("_block",)
+    _block: str
+
+    @classmethod
+    def of(cls, block: str, library: str) -> Rule:
+        rule = cls.__new__(cls)
+        rule._block, rule.library, rule.cause = block, library, block[1 : block.find("]")]
+        rule.patterns = _WORDINGS.findall(block)
+        given = dict(_STANDING.findall(block))
+        rule.name, rule.confidence = given.get("name", ""), given.get("confidence", "proven")
+        if role := _ROLES.get(given.get("role", "error")):
+            rule.role = role
+        return rule
+
+    def __getattr__(self, name: str) -> object:
+        if name not in Rule.__dataclass_fields__:
+            raise AttributeError(name)
+        lines = [line for line in self._block.splitlines() if not line.startswith("#")]
+        try:
+            whole = _rule(lines, self.library)
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"the rule {lines[0]!r} is malformed: {error}") from None
+        for key in Rule.__dataclass_fields__:
+            setattr(self, key, getattr(whole, key))
+        return getattr(whole, name)
 
 
 def _rule(lines: list[str], library: str) -> Rule:
@@ -110,11 +146,13 @@ def _rule(lines: list[str], library: str) -> Rule:
             advice.append([key, value])
         elif key == "command":
             advice[-1].append(value)
+        elif line == "versions: other":
+            fields["changes_versions"] = True
         elif key == "versions":
             advice[-1][1] = f"with {value}: {advice[-1][1]}"
             versions[len(advice) - 1] = _releases(value).string
         elif key == "role":
-            fields[key] = Role[value.upper()]
+            fields[key] = _ROLES[value]
         else:
             fields[key] = tuple(value.split()) if key == "alternatives" else value
     fields["versions"] = {Fix(*advice[place][1:]): text for place, text in versions.items()}

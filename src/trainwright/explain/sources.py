@@ -14,6 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from trainwright.explain.patterns import lazy
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 
@@ -28,16 +29,16 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\f\r\x1b"))
-_LOG_NAME = re.compile(
+_LOG_NAME = lazy(
     r"(\.(log|out|err|txt|stdout|stderr|[oe]\d+)|^(std(out|err)|error\.json|dmesg)|^[^.]*log[^.]*)"
     r"(\.\d+)?(\.(gz|bz2|xz))?$|(^|[-_.])rank[-_.]?\d+$",
     re.IGNORECASE,
 )
 _NO_LOGS = ("vocab.txt", "merges.txt", "requirements.txt", "a.out")
-_RANK_IN_PATH = re.compile(
+_RANK_IN_PATH = lazy(
     r"(?:^|[/_.-])rank[-_.]?(\d{1,7})(?:[_.-][^/]*|/std\w+)?$|attempt_\d+/(\d{1,7})/[^/]+$"
 )
-_ATTEMPT = re.compile(r"attempt_(\d+)")
+_ATTEMPT = lazy(r"attempt_(\d+)")
 
 
 class NotText(Exception):

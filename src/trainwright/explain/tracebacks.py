@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from trainwright.explain.libraries import library_of
 from trainwright.explain.lines import Line
-from trainwright.explain.patterns import Patterns
+from trainwright.explain.patterns import Patterns, lazy
 
 T = TypeVar("T")
 
@@ -29,18 +29,18 @@ _MOST_FRAMES = 40
 _MOST_MESSAGES = 24
 _MESSAGE_GAP = 6  # Lines of the file that may lie between two of one message.
 
-_HEADER = re.compile(r"Traceback \(most recent call last\)")
-_STACK_DUMP = re.compile(r"(?:Current thread|Stack|Thread) .*most recent call first\):")
-_LISTING = re.compile(r"Call stack:|Stack \(most recent call last|Traceback of forward call")
-_CHAIN = re.compile(r"During handling of the above|The above exception was|Original Traceback")
-_DISMISSAL = re.compile(
+_HEADER = lazy(r"Traceback \(most recent call last\)")
+_STACK_DUMP = lazy(r"(?:Current thread|Stack|Thread) .*most recent call first\):")
+_LISTING = lazy(r"Call stack:|Stack \(most recent call last|Traceback of forward call")
+_CHAIN = lazy(r"During handling of the above|The above exception was|Original Traceback")
+_DISMISSAL = lazy(
     r"Exception ignored|Error in atexit|--- Logging error|^W\d{4} [^]]*\]$"
     # A warning that announces the traceback, and does not merely come before it.
     r"|(\bWARNING\b|^\[W ).*(?i:traceback|exception|error|fail|(could|can) ?n?.t\b|unable|:$)"
     r"|(?i:\b(skipping|retrying|will retry|ignoring|falling back)\b)"
 )
-_RICH_MARGIN = re.compile(r"^│ ❱ +\d+ ")
-_NATIVE = re.compile(r"\bwhat\(\): |thread terminated with exception: ")
+_RICH_MARGIN = lazy(r"^│ ❱ +\d+ ")
+_NATIVE = lazy(r"\bwhat\(\): |thread terminated with exception: ")
 _TYPE = r"(?:[A-Za-z_]\w*\.){0,12}(?:[A-Z]\w{0,60}Error|(?:[A-Z]\w{0,60})?Exception)"
 # A class of another name is known by its module, or by a word for what went wrong.
 _OTHER_TYPE = (
@@ -48,22 +48,22 @@ _OTHER_TYPE = (
     r"|(?:(?:[a-z_]\w*\.){1,12}(?=[A-Z])|(?=[A-Z][a-z]+[A-Z]))\w{0,60}?"
     r"(?:Fail|Invalid|Unsupported|NotFound|OutOf|Exceeded|Expired|Denied|StopIteration)[A-Za-z]{0,40}"
 )
-_EXCEPTION = re.compile(
+_EXCEPTION = lazy(
     rf"(?:{_TYPE}(?:\(\w+\))?|(?:{_OTHER_TYPE})(?!: +\S+$)):(?: +\S|$)"
     r"|(?:MemoryError|KeyboardInterrupt)\b"
     r"|(?:Caught )?\w+Error in (?:DataLoader worker process|replica|pin memory thread) "
 )
-_EXCEPTION_AFTER_FRAMES = re.compile(
+_EXCEPTION_AFTER_FRAMES = lazy(
     rf"(?<![\w.]){_TYPE}(?:\(\w+\))?(?:: |:?$)"
     r"|^(?:(?:[a-z_]\w*\.){1,12}(?!py\b|sh\b)\w+|[A-Z][a-z]+(?:[A-Z][a-z]+){1,8}|Error)(?:: |$)"
 )
-_QUOTES = re.compile(r"(?i)(?:stack ?trace|user code|user stack|found from ?):|\w.* File \"")
-_RAISED_WARNING = re.compile(r"\w+Warning: ")  # A printed one begins with its file.
-_NEW_RECORD = re.compile(
+_QUOTES = lazy(r"(?i)(?:stack ?trace|user code|user stack|found from ?):|\w.* File \"")
+_RAISED_WARNING = lazy(r"\w+Warning: ")  # A printed one begins with its file.
+_NEW_RECORD = lazy(
     r"\[?[IWE]\d{4} |\[?(?:INFO|WARNING|ERROR|DEBUG)\b|\[\w[^]]*\]|\S*:\d+: \w*Warning|={5}"
     r"|terminate called|wandb:|srun:|slurmstepd|.{0,40}\d\d:\d\d:\d\d|\S+:\d+:\d+ \[\d+\] "
 )
-_LIBRARY = re.compile(
+_LIBRARY = lazy(
     r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python|\\lib\\|^<(?!string|stdin)|/bin/"
     r"|(?:^|/)(?:torch|transformers|accelerate|deepspeed)/|\.(?:pyx|pxi)$",
     re.IGNORECASE,

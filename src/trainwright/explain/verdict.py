@@ -173,8 +173,7 @@ def _may_be_a_librarys_bug(error: Event, rule: Rule) -> bool:
     is_sure = rule.confidence == "proven" or rule.cause not in _OF_THE_CALLER
     frames = error.raised.frames if error.raised else ()
     is_between = any(library_of(frame.file) not in ("", "torch") for frame in frames)
-    names_versions = any("upgrade" in fix.text or "pins" in fix.text for fix in rule.fixes)
-    return (is_between or rule.role is Role.GUESS) and not (is_sure or names_versions)
+    return (is_between or rule.role is Role.GUESS) and not (is_sure or rule.changes_versions)
 
 
 def _librarys_frame(event: Event) -> Iterator[Evidence]:

@@ -32,7 +32,7 @@ RULES = (
     *_general("limits"),  # What ran out also explains what a library then made of it.
     *(rule for rule in _SURE if rule.cause != "gpu-oom"),
     *_general("fabric", "launch", "install", "ranks", "files", "aftermath"),
-    *(rule for rule in OF_LIBRARIES if rule.confidence == "possible" and rule not in FAMILIES),
+    *(r for r in OF_LIBRARIES if r.confidence == "possible" and r.role is not Role.GUESS),
     *_general("symptoms"),
     *COMMON,
     *_general("mistakes"),
