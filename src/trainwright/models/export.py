@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +44,7 @@ from trainwright.models.lora import (
     frozen_vocabulary,
     merge_rows,
     save_adapter,
+    take_generation_config,
 )
 from trainwright.models.rounding import rounded_at_random
 from trainwright.models.shards import Conversion, require_space
@@ -74,16 +75,17 @@ def model_files(
     built: Built,
     tokenizer: PreTrainedTokenizerBase | None,
     stop_tokens: Sequence[int],
-    wording: str | None = None,
+    wording: Callable[[str | None], str | None],
 ) -> dict[str, bytes]:
-    """What a checkpoint has to hold, besides tensors, for `export` to need nothing else."""
+    """What a checkpoint has to hold, besides tensors, for `export` to need nothing else.
+
+    `wording` gives the trained model's, from the one that it had.
+    """
     files = _files(built.model, tokenizer, stop_tokens, built.revision, built.adapter)
     settings = json.loads(files[name := f"{MODEL_FILES}/generation_config.json"])
-    if settings.pop(WORDING, None) or wording:
-        files[name] = json.dumps(
-            settings | ({WORDING: wording} if wording else {}), indent=2
-        ).encode()
-    return files
+    if learned := wording(settings.pop(WORDING, None)):
+        settings[WORDING] = learned
+    return files | {name: json.dumps(settings, indent=2).encode()}
 
 
 def _files(
@@ -201,8 +203,7 @@ def load_merged(
             _merge(adapted, model)
             model.config.dtype = options.dtype or architecture.dtype or torch.float32
             model.to(model.config.dtype)
-            with suppress(OSError):
-                model.generation_config = GenerationConfig.from_pretrained(name)
+            take_generation_config(model, name)
         else:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 name, dtype=options.dtype or "auto", output_loading_info=True, **trust

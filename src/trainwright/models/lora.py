@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from trainwright.config import Config
 from trainwright.config.schema import Data, Lora
@@ -57,7 +57,14 @@ def load_adapter_weights(adapted: PeftModel, name: str) -> bool:
     with fetching(name, "the adapter"):
         weights = load_peft_weights(name, device="cpu")
         set_peft_model_state_dict(adapted, weights)
+    take_generation_config(adapted.get_base_model(), name)
     return not weights.keys().isdisjoint(frozen_vocabulary(adapted))
+
+
+def take_generation_config(model: Any, adapter: str) -> None:
+    """One that was exported here says how it was prompted, and where it stops."""
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(adapter)
 
 
 def save_adapter(adapted: PeftModel, folder: Path, *, with_vocabulary: bool) -> None:

@@ -94,15 +94,18 @@ class ChatTemplate:
         """The token with which the model ends an answer."""
         self._after_end = closing.partition(found)[2] if found else closing
         self._missing_end = "" if found else self.end_of_turn
+        self._eos: str = tokenizer.eos_token or self.end_of_turn
 
     def has_written(self, text: str) -> bool:
         """By all that leads from a question to its answer, since one token may be only quoted."""
         return self._seam is not None and self._seam in text
 
     def without_end(self, answer: str) -> str:
-        """Less the token that ends its turn, and what the template writes after that."""
-        answer = answer.rstrip().removesuffix(self._after_end.strip())
-        return answer.rstrip().removesuffix(self.end_of_turn)
+        """Less the tokens that end it, and what the template writes after those."""
+        for end in (self._eos, self._after_end.strip(), self.end_of_turn):
+            if end and answer.rstrip().endswith(end):
+                answer = answer.rstrip().removesuffix(end)
+        return answer
 
     def source(self, *, extended: bool) -> str | dict[str, str]:
         """As a tokenizer holds it."""
@@ -117,12 +120,13 @@ class ChatTemplate:
         That is one sequence, unless the template rewrites earlier turns (by dropping their
         reasoning, say). A new sequence starts wherever it does.
         """
-        template = self._template(chat)
+        template, given, chat = self._template(chat), chat, self._without_ends(chat)
         stored = template.decoded(chat)
         fitted = template.fitted(stored)
         text = template.text_for(fitted)
         result = Rendering(is_extended=text is not template.text)
         result.is_corrected = result.is_extended or fitted != stored or bool(fitted.options)
+        result.is_corrected |= chat != given
         for name in chat.options:
             if name not in fitted.options:
                 what = f"values of {name[:40]!r} in `chat_template_kwargs`"
@@ -164,11 +168,22 @@ class ChatTemplate:
     def exchange(self, chat: Chat, index: int) -> tuple[str, str]:
         """The text that asks for message `index`, and that message as the model should write it."""
         template = self._template(chat)
-        chat = template.fitted(template.decoded(chat))
+        chat = template.fitted(template.decoded(self._without_ends(chat)))
         text = template.text_for(chat)
         response = self._exchange(template, text, chat, index)[1]
         asked = template.render(replace(chat, messages=chat.messages[:index]), text, ask=True)
         return asked, response.removesuffix(self.end_of_turn)
+
+    def _without_ends(self, chat: Chat) -> Chat:
+        """The template ends each answer, so one that is stored with its end would have two."""
+        messages = [
+            {**message, "content": self.without_end(message["content"])}
+            if message["role"] == "assistant"
+            and (self.end_of_turn in message["content"] or self._eos in message["content"])
+            else message
+            for message in chat.messages
+        ]
+        return replace(chat, messages=messages)
 
     def _template(self, chat: Chat) -> Template:
         """The one that transformers picks from a tokenizer's several."""

@@ -57,7 +57,7 @@ from trainwright.tokens.preprocess import BUILT_IN, Watched, load_preprocess
 _FREE_MAPS = ("tool_calls", "function_call", "tools", "functions", "chat_template_kwargs")
 _format_of = lru_cache(maxsize=1)(format_of)
 
-_FORMAT = 6
+_FORMAT = 7
 _MOST_UNKNOWN = 0.01  # Of the characters.
 _FORMAT_1_FIELDS = {
     "Chat": ("layout", "messages", "tools"),

@@ -96,7 +96,7 @@ class Encoder:
         if not (isinstance(row, Pair) and self._wraps_pairs):
             return row
         if self.template.has_written(row.prompt + row.response):
-            answer = self.template.without_end(row.response)
+            answer = self.template.without_end(row.response.rstrip())
             return Templated(row.layout, row.prompt, answer, row.system, row.prompt, row.options)
         return row.as_chat() if type(row) is Pair else row
 
@@ -110,7 +110,10 @@ class Encoder:
                 rendering.is_corrected |= bool(rendering.unwanted and self._data.train_on_prompts)
                 return rendering
             case Pair() if row.prompt.strip() and row.response.strip():
-                rendering = Rendering([[row.plain_prompt], [row.response]])
+                has_end = self.eos and row.response.rstrip().endswith(self.tokenizer.eos_token)
+                answer = row.response.rstrip() if has_end else row.response
+                rendering = Rendering([[row.plain_prompt], [answer]])
+                rendering.is_corrected = answer != row.response
                 if isinstance(row, Templated):
                     script = [row.prompt, row.response + self.template.end_of_turn]
                     rendering = Rendering([script], is_corrected=True)

@@ -90,16 +90,30 @@ def test_whole_texts_are_cut_between_words_and_get_no_template(config_for):
     config = config_for({"chosen": "Q: Hi\nA: Yes", "rejected": "Q: Hi\nA: Yo"})
     expected = both("Q: Hi\nA:", " Yes<|endoftext|>", " Yo<|endoftext|>")
     assert marked_example(config, TOKENIZER) == expected
-    assert [Feed(config, each).wording for each in (TOKENIZER, byte_tokenizer())] == [None, "plain"]
+    feeds = [Feed(config, each) for each in (TOKENIZER, byte_tokenizer())]
+    assert [feed.wording() for feed in feeds] == [None, "plain"]
+    assert [feed.wording("alpaca") for feed in feeds] == ["alpaca", "alpaca"]
 
 
 @pytest.mark.parametrize("end", ["<|end|>\n", ""])
 def test_text_that_has_the_template_does_not_get_it_again(config_for, end):
     config = config_for({"prompt": ASKED, "chosen": f"Yes{end}", "rejected": f"No{end}"})
     assert marked_example(config, TOKENIZER) == both(ASKED)
-    assert Feed(config, TOKENIZER).wording is None
+    assert Feed(config, TOKENIZER).wording("alpaca") is None
     config = config_for({"prompt": ASKED, "response": f"Yes{end}"})
     assert marked_example(config, TOKENIZER) == f"{ASKED}[Yes<|end|>]"
+
+
+@pytest.mark.parametrize("end", ["<|end|>", "<|end|>\n", "<|endoftext|>", "<|end|>\n<|endoftext|>"])
+def test_an_answer_that_has_its_end_does_not_get_another(config_for, end):
+    assert marked_example(config_for(TEXT | {"chosen": f"Yes{end}"}), TOKENIZER) == both(ASKED)
+    config = config_for(chat("Hi", f"Yes{end}"))
+    assert marked_example(config, TOKENIZER) == f"{ASKED}[Yes<|end|>]"
+
+
+def test_nor_does_one_without_a_template(config_for):
+    config = config_for({"prompt": "Hi", "response": "Yes<|endoftext|>\n"})
+    assert marked_example(config, byte_tokenizer()) == "Hi[Yes<|endoftext|>]"
 
 
 def test_what_the_template_writes_after_an_answers_end_is_dropped(config_for):

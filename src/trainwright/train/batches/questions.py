@@ -41,7 +41,7 @@ def choose_questions(splits: Splits, evaluation: Evaluation) -> list[Question]:
             messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "?"}]
             row: Row = Chat("", messages)
         else:
-            is_alpaca = splits.wording == "alpaca"
+            is_alpaca = splits.wording() == "alpaca"
             row = Pair("", prompt, "", "", alpaca_prompt(prompt) if is_alpaca else prompt)
         if question := _ask(encoder, row):
             questions.append(replace(question, expected=None))

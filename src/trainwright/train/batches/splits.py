@@ -139,18 +139,21 @@ class Splits:
         corpora = [examples.corpus for examples in self.finetuning]
         return bool(corpora and self._prepared_template) or any(c.uses_template for c in corpora)
 
-    @property
-    def wording(self) -> str | None:
-        """That of the prompts, where it is known that they went through no chat template."""
-        if not self.finetuning or self.uses_template:
+    def wording(self, earlier: str | None = None) -> str | None:
+        """That of the prompts, where it is known that they went through no chat template.
+
+        Data that shows no prompt's wording leaves the model's `earlier` one, or its template.
+        """
+        if self.uses_template:
             return None
-        corpus = self.finetuning[0].corpus
-        if corpus.has_transcripts and corpus.encoder.tokenizer.chat_template:
-            return None  # They tell no prompt's wording, so the model keeps its template.
-        first = self.train.parts[0]
-        if (layout := self.finetuning[0].layout) in ("tokenized", "text"):
-            return "plain" if provenance_of(first.source) else None
-        return "alpaca" if layout == "Alpaca" else "plain"
+        if not self.finetuning:
+            return earlier
+        first = self.finetuning[0]
+        if first.corpus.has_transcripts:
+            return earlier or (None if first.corpus.encoder.tokenizer.chat_template else "plain")
+        if first.layout in ("tokenized", "text"):
+            return "plain" if provenance_of(self.train.parts[0].source) else earlier
+        return "alpaca" if first.layout == "Alpaca" else "plain"
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
