@@ -255,6 +255,15 @@ def test_a_stop_signal_hides_neither_an_oom_kill_nor_a_proven_deadlock():
     assert [f.cause for f in verdict.findings] == ["collective-mismatch", "terminated-externally"]
 
 
+def test_ranks_that_save_and_stop_with_another_node_are_not_blamed():
+    saved = Finding("terminated-externally", "SIGTERM to rank 1 stopped the run", ranks=(1,))
+    first = node(died(0, 143, 1.0, finding=saved, final=True), world_size=2)
+    told = node(member(1, host="b"), name="m", host="b", world_size=2, stopped_by=15)
+    (found,) = blame([first, told]).findings
+    assert (found.summary, found.ranks, found.hosts) == (saved.summary, (), ("b",))
+    assert blame([first]).findings[0].ranks == (1,)  # With no folder in common.
+
+
 def test_unlike_errors_are_separate_findings_in_order():
     ranks = (
         died(0, 1, 2.0, error=raised("KeyError: 3")),

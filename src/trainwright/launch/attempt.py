@@ -232,6 +232,8 @@ class Attempt:
             is_hung = self._watch.verdict or self._watch.suspicion
             ending = self._end()
             self._guarded(lambda: self._locate_stopped_rank(ending))
+            if self._watch.was_peer_stopped:  # Our ranks save with its own, and need as long.
+                is_hung, self._saved = None, 0
             self._stop(signal.SIGTERM, _GRACE_WHEN_HUNG if is_hung else float("inf"))
 
     def _locate_stopped_rank(self, ending: Node) -> None:

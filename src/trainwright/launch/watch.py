@@ -113,6 +113,10 @@ class Watch:
             if goes_on and (verdict := blame(nodes)) and assess(verdict.findings[0])[1]:
                 self._journal.restarted(verdict.findings[0], ended.restarts + 1)
 
+    @property
+    def was_peer_stopped(self) -> bool:
+        return any(peer.stopped_by for peer in self._peers.nodes)
+
     def is_any_peer_running(self, node: Node, clock: float) -> bool:
         return any(peer.is_running for peer in self._with_peers(node, clock)[1:])
 

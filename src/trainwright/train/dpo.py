@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 REFERENCE = "reference.npz"
 
-_PAIRS_AT_ONCE = 64  # For each rank.
+_PAIRS_AT_ONCE = {"cpu": 16, "cuda": 64}  # For each rank. A stop waits for them.
 _PROBED_TOKENS = 64
 
 
@@ -110,26 +110,29 @@ class Reference:
         wanted: Sequence[tuple[Mix, Ids]],
         trainer: Trainer,
         files: str = "",
+        must_stop: Callable[[], bool] = bool,
         *,
         is_shown: bool,
     ) -> None:
         """A collective. The trainer has the run's first weights, and `files` is their hash."""
         mesh, total = trainer.mesh, sum(len(samples) for _, samples in wanted)
         self._require_same_model(wanted[0][0].read(wanted[0][1][:1])[0], trainer, files)
-        keys, values, done, size = [], [], 0, _PAIRS_AT_ONCE * mesh.data_size
+        size = _PAIRS_AT_ONCE[trainer.peers.device.type] * mesh.data_size
+        rounds = (
+            (mix, ids[at : at + size]) for mix, ids in wanted for at in range(0, len(ids), size)
+        )
+        keys, values, done = [], [], 0
         with progress("scoring with the reference model", is_shown) as show:
-            for mix, samples in wanted:
-                for start in range(0, len(samples), size):
-                    taken = samples[start : start + size]
-                    own = mix.read(taken[mesh.data_rank :: mesh.data_size])
-                    parts = collate(own, packed=trainer.paths.packs).split(
-                        trainer.microbatch_tokens
-                    )
-                    scored = trainer.read(log_probabilities, parts)
-                    keys.append(_keys([example for part in parts for example in part.examples]))
-                    values.append(np.array([v for part in scored for v in part], np.float32))
-                    done += len(taken)
-                    show(done / total, f"{done:,} of {total:,} pairs")
+            for mix, taken in rounds:
+                own = mix.read(taken[mesh.data_rank :: mesh.data_size])
+                parts = collate(own, packed=trainer.paths.packs).split(trainer.microbatch_tokens)
+                scored = trainer.read(log_probabilities, parts)
+                keys.append(_keys([example for part in parts for example in part.examples]))
+                values.append(np.array([v for part in scored for v in part], np.float32))
+                done += len(taken)
+                show(done / total, f"{done:,} of {total:,} pairs")
+                if must_stop():
+                    break
         found = trainer.peers.gather((np.concatenate(keys), np.concatenate(values)))
         every_key, every_value = map(
             np.concatenate, zip((self._keys, self._values), *found, strict=True)

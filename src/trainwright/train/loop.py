@@ -56,6 +56,8 @@ class Loop:
     files: dict[str, bytes] = field(default_factory=dict)
     """Further ones, for every checkpoint."""
     stop_signal: int = 0
+    signalled: tuple[int, ...] = ()
+    """The ranks that got it."""
 
     def __post_init__(self) -> None:
         self._bucket, keep = bucket_of(self.config.out), self.config.checkpoints.keep
@@ -254,7 +256,7 @@ class Loop:
             self.recorder.say(f"answering {counted(len(questions), 'prompt')}", self.step)
             answers = []
             for question in questions:
-                if self.step and not is_last and self._must_stop():  # The save comes first.
+                if not is_last and self._must_stop():  # The save comes first.
                     return
                 answers += self.trainer.answer(self.tokenizer, [question])
             samples = list(zip(questions, answers, strict=False))  # Other ranks may have none.
@@ -268,6 +270,7 @@ class Loop:
         self._saves_shared = noted
         self._owes_save |= any(saves)
         self.stop_signal = int(max(stops))
+        self.signalled = tuple(rank for rank, stop in enumerate(stops) if stop)
         return self.stop_signal != 0
 
     def _pauses(self) -> bool:

@@ -68,7 +68,7 @@ def _train(out: Path, requests: Requests) -> int:
         report_failure(from_os_error(error))
     else:
         if ending.stop_signal:
-            report_finding(stopped(ending))
+            report_finding(stopped(ending, world))
         return 128 + ending.stop_signal if ending.stop_signal else 0
     return 1
 

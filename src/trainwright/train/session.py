@@ -22,7 +22,7 @@ from trainwright.checkpoints.state import RunState, corrected
 from trainwright.config import Config
 from trainwright.config.stored import forget_secrets, without_secrets
 from trainwright.findings import Finding, Fix, TrainwrightError
-from trainwright.findings.text import printable
+from trainwright.findings.text import format_ranks, printable
 from trainwright.launch import report_finding
 from trainwright.models.architecture import DTYPES, embedding_rows, model_config
 from trainwright.models.build import has_given_weights, hash_of_weights
@@ -62,6 +62,7 @@ class Ending:
     checkpoint: Path
     bucket: Remote | None
     stop_signal: int
+    signalled: tuple[int, ...]
     is_finished: bool
 
     @property
@@ -74,6 +75,10 @@ def train_rank(
 ) -> Ending:
     """Every rank calls this, with the same `config` and `out`."""
     warn: Callable[[Finding], None] = report_finding if world.leads else lambda finding: None
+
+    def must_stop() -> bool:
+        return any(world.share(requests.stop)[0])
+
     if (bucket := bucket_of(config.out)) is None:
         require_shared(out / CHECKPOINTS, world)
     resume = find_resume(out / CHECKPOINTS, config, world, warn)
@@ -110,7 +115,14 @@ def train_rank(
         folder = config.model.weights or config.model.name or ""
         is_hashed = world.leads and os.path.isdir(folder)
         files = world.gather(hash_of_weights(folder) if is_hashed else "")[0]
-        reference.add(unscored, trainer, files, is_shown=world.leads)
+        requests.defer_stops()  # The loop then saves at once, with the scores so far.
+        reference.add(
+            unscored,
+            trainer,
+            files,
+            lambda: any(world.share(requests.stop)[0]),
+            is_shown=world.leads,
+        )
         if resume:
             trainer.restore(resume.checkpoint, resume.state)
 
@@ -145,7 +157,8 @@ def train_rank(
             files={REFERENCE: reference.encode()} if reference and world.leads else {},
         )
         checkpoint = loop.run()
-    return Ending(loop.step, timeline.total, checkpoint, bucket, loop.stop_signal, loop.is_finished)
+    stop = loop.stop_signal, loop.signalled
+    return Ending(loop.step, timeline.total, checkpoint, bucket, *stop, loop.is_finished)
 
 
 def conclude(config: Config, out: Path, ending: Ending) -> None:
@@ -174,11 +187,14 @@ def _write_ending(out: Path, ending: Ending, model: str | None) -> None:
     replace_file(out / ENDING, json.dumps({"step": ending.step, "model": model}).encode())
 
 
-def stopped(ending: Ending) -> Finding:
+def stopped(ending: Ending, world: World) -> Finding:
+    name = signal.Signals(ending.stop_signal).name
+    name += f" to {format_ranks(ending.signalled)}" * (len(ending.signalled) < world.size)
     return Finding(
         "terminated-externally",
-        f"{signal.Signals(ending.stop_signal).name} stopped the run at step {ending.step} of "
-        f"{ending.total}, which is saved as {ending.saved_as}",
+        f"{name} stopped the run at step {ending.step} of {ending.total}, "
+        f"which is saved as {ending.saved_as}",
+        ranks=ending.signalled,
         fixes=(Fix("run the same command again to go on from there"),),
     )
 

@@ -2,8 +2,10 @@
 
 import math
 import shutil
+import signal
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ from tests.train.engine.ranks import Run, metrics
 from trainwright.cli.main import main
 from trainwright.models.architecture import model_config
 from trainwright.tokens.example import grouped
+from trainwright.train import dpo
 from trainwright.train.batches.feed import Feed
 from trainwright.train.dpo import DPO, Reference
 from trainwright.train.mesh import World
@@ -106,6 +109,20 @@ def test_a_resume_is_exact_and_scores_nothing_again(configured, unbroken, tmp_pa
         *(tiny.stored_tensors(o / "checkpoints/step-6") for o in (tmp_path, unbroken))
     )
     assert (tmp_path / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
+
+
+def test_a_stop_keeps_the_scores_so_far(configured, unbroken, tmp_path):
+    run = Run(configured(), tmp_path, before=stop_while_scoring)
+    assert run.wait() == [128 + signal.SIGTERM], run.output()
+    with np.load(tmp_path / "checkpoints/step-0/reference.npz") as reference:
+        assert len(reference["keys"]) == 2 * 16
+    Run(configured(), tmp_path).succeed()
+    assert (tmp_path / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
+
+
+def stop_while_scoring(rank):
+    score = dpo.log_probabilities
+    dpo.log_probabilities = lambda *given: signal.raise_signal(signal.SIGTERM) or score(*given)
 
 
 def forbid_scoring(rank):

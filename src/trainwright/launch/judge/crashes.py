@@ -50,12 +50,12 @@ def blame(nodes: Sequence[Node]) -> Verdict | None:
     """None if nothing has failed."""
     ranks = ranks_of(nodes)
     culprits, victims = _culprits_and_victims(ranks)
-    if not any(has_own_evidence(rank) or _was_killed_first(rank) for rank in culprits):
+    if not any(map(_failed_by_itself, culprits)):
         if ended_for := next((node.verdict for node in nodes if node.verdict), None):
             behind = _exceptions_behind(ended_for, ranks, nodes)
             return Verdict((*behind, _for_platform(ended_for, nodes)), HANG_STATUS)
         if told_to_stop := [node for node in nodes if node.stopped_by]:
-            return _told_to_stop(told_to_stop)
+            return _told_to_stop(told_to_stop, ranks)
     if culprits:
         verdict = _own_failures(culprits, ranks, nodes)
     elif victims:
@@ -90,9 +90,15 @@ def _exceptions_behind(hang: Finding, ranks: list[Rank], nodes: Sequence[Node]) 
     return [behind] if behind else []
 
 
-def _was_killed_first(rank: Rank) -> bool:
-    """As by the OOM killer, after which Slurm stops the rest of the job."""
-    return killing_signal(rank) == SIGKILL and not rank.has_other_launcher
+def _failed_by_itself(rank: Rank) -> bool:
+    """Also by the OOM killer, after which Slurm stops the rest of the job."""
+    was_killed = killing_signal(rank) == SIGKILL and not rank.has_other_launcher
+    return was_killed or (has_own_evidence(rank) and not _words_on_stopping(rank))
+
+
+def _words_on_stopping(rank: Rank) -> Finding | None:
+    """A job that saved its work says so, and how to go on, also where no signal came."""
+    return rank.finding if rank.finding and rank.finding.cause == "terminated-externally" else None
 
 
 def _own_failures(culprits: list[Rank], ranks: list[Rank], nodes: Sequence[Node]) -> Verdict:
@@ -137,7 +143,7 @@ def _by_vote(finding: Finding, ranks: list[Rank]) -> Finding:
     return replace(finding, ranks=numbers_of(odd), hosts=hosts_of(odd), evidence=evidence)
 
 
-def _told_to_stop(nodes: list[Node]) -> Verdict:
+def _told_to_stop(nodes: list[Node], ranks: list[Rank]) -> Verdict:
     number = nodes[0].stopped_by or SIGTERM
     hosts = tuple(sorted({node.host for node in nodes}))
     finding = Finding(
@@ -146,9 +152,8 @@ def _told_to_stop(nodes: list[Node]) -> Verdict:
         hosts=hosts,
         fixes=() if number == SIGINT else fixes_for("terminated-externally", nodes[0].platform),
     )
-    # A job that saved its work says so, and how to go on.
-    own_words = (rank.finding for node in nodes for rank in node.ranks if rank.finding)
-    finding = next((words for words in own_words if words.cause == finding.cause), finding)
+    if words := next(filter(None, map(_words_on_stopping, ranks)), None):
+        finding = replace(words, ranks=(), hosts=hosts)
     # What had hung until a time limit is the cause, and the signal only its end.
     stalls = [_as_error(node.stall) for node in nodes if node.stall]
     return Verdict((*stalls[:1], finding), 128 + number)
