@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,8 +47,7 @@ from trainwright.models.lora import (
     save_adapter,
     take_generation_config,
 )
-from trainwright.models.rounding import rounded_at_random
-from trainwright.models.shards import Conversion, require_space
+from trainwright.models.shards import Conversion, require_space, rounded
 from trainwright.storage.cache import room
 from trainwright.storage.errors import invalid
 from trainwright.storage.hub import fetching
@@ -173,8 +173,9 @@ def write_model(weights: Weights, path: str, folder: Path, options: Options) -> 
             tokenizer.save_pretrained(folder)
         architecture.save_pretrained(folder)
     else:
-        model, tokenizer = load_merged(path, options)
-        _save(model, folder)
+        as_stored = options if is_adapter(path) else replace(options, dtype=None)
+        model, tokenizer = load_merged(path, as_stored)
+        _save(_cast(model, options.dtype) if options.dtype else model, folder)
         for file, content in _files(model, tokenizer, (), None).items():
             (folder / Path(file).name).write_bytes(content)
     if options.tokenizer.name:
@@ -201,8 +202,7 @@ def load_merged(
             adapted = AutoPeftModelForCausalLM.from_pretrained(name, dtype=torch.float32, **trust)
             model = adapted.get_base_model()
             _merge(adapted, model)
-            model.config.dtype = options.dtype or architecture.dtype or torch.float32
-            model.to(model.config.dtype)
+            _cast(model, options.dtype or architecture.dtype or torch.float32)
             take_generation_config(model, name)
         else:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -299,7 +299,7 @@ def _write_checkpoint(checkpoint: Path, draft: Path, options: Options) -> None:
         def tensors(read: Read) -> Tensors:
             for (key,), tensor in sorted(stored.items()):
                 if key.startswith(MODEL) and isinstance(tensor, Stored):
-                    yield key.removeprefix(MODEL), _rounded(key, read(tensor), dtype, state)
+                    yield key.removeprefix(MODEL), read(tensor)
 
         Conversion(model, tensors, checkpoint).write(draft, dtype)
         architecture.dtype, architecture.architectures = dtype, [type(model).__name__]
@@ -333,9 +333,7 @@ def _write_adapted(
     merge_rows(model)
     if options.merge_lora:
         _merge(adapted, model)
-        for name, weight in model.named_parameters():
-            weight.data = _rounded(name, weight.data, dtype, state)
-        _save(model.to(dtype), draft)
+        _save(_cast(model, dtype), draft)
     else:
         frozen = set(frozen_vocabulary(adapted).values())
         has_changed = new_tokens > 0 or any(tensors[key] in frozen for key in stored)
@@ -343,9 +341,12 @@ def _write_adapted(
         save_adapter(adapted, draft, with_vocabulary=has_changed)
 
 
-def _rounded(name: str, weight: torch.Tensor, dtype: torch.dtype, state: RunState) -> torch.Tensor:
-    """Preferences are learned at rates so low that most weights move by less than 16 bits show."""
-    return rounded_at_random(name, weight, dtype) if state.data.get("has_pairs") else weight
+def _cast(model: PreTrainedModel, dtype: Any) -> PreTrainedModel:
+    for name, weight in model.named_parameters():
+        weight.data = rounded(name, weight.data, dtype)
+    model.config.dtype = dtype
+    model.to(dtype)
+    return model
 
 
 def _save(model: PreTrainedModel, folder: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, groupby
@@ -21,6 +22,7 @@ from trainwright.findings import TrainwrightError
 from trainwright.findings.text import counted, format_bytes
 
 SHARD_BYTES = 5 * 10**9
+_ROUNDED_AT_ONCE = 1 << 18
 _HEADER_BYTES = 1 << 16  # Room that is left for a file's index, which is known only at its end.
 _CODES = {
     torch.float64: "F64",
@@ -78,7 +80,7 @@ class Conversion:
         own = self._tensors(lambda stored: stored.read())
         zeros = ((name, torch.zeros(shape)) for name, shape in self._zeros.items())
         tensors: Iterable[tuple[str, torch.Tensor]] = (
-            (name, tensor.to(dtype) if tensor.is_floating_point() else tensor)
+            (name, rounded(name, tensor, dtype))
             for name, tensor in chain(own, zeros)
             if name not in self._tied
         )
@@ -93,6 +95,28 @@ class Conversion:
     def _as_in_files(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         with torch.no_grad():
             return dict(revert_weight_conversion(self._model, dict(tensors)))
+
+
+def rounded(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """From fp32, up or down at random, the likelier the nearer. The name decides the draws.
+
+    A model that began in 16 bits lies on their grid, so rounding to the nearest would undo every
+    change of less than half a step. This keeps them on average, and moves nothing that is exact.
+    """
+    if not tensor.is_floating_point():
+        return tensor
+    result = tensor.to(dtype).contiguous()
+    if tensor.dtype != torch.float32 or dtype.itemsize != 2:
+        return result
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    pieces = (torch.split(each.flatten(), _ROUNDED_AT_ONCE) for each in (tensor, result))
+    for exact, near in zip(*pieces, strict=True):
+        if (error := exact - near).any():
+            outward = (error * exact.sign()).sign().to(torch.int16)
+            far = (near.view(torch.int16) + outward).view(dtype)
+            draws = torch.rand(len(exact), generator=generator)
+            near.copy_(far.where(draws < error / (far.float() - near), near))
+    return result
 
 
 def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:

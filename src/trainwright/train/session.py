@@ -116,13 +116,7 @@ def train_rank(
         is_hashed = world.leads and os.path.isdir(folder)
         files = world.gather(hash_of_weights(folder) if is_hashed else "")[0]
         requests.defer_stops()  # The loop then saves at once, with the scores so far.
-        reference.add(
-            unscored,
-            trainer,
-            files,
-            lambda: any(world.share(requests.stop)[0]),
-            is_shown=world.leads,
-        )
+        reference.add(unscored, trainer, files, must_stop, is_shown=world.leads)
         if resume:
             trainer.restore(resume.checkpoint, resume.state)
 

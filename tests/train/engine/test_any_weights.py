@@ -16,6 +16,7 @@ from trainwright.cli.main import main
 from trainwright.findings import TrainwrightError
 from trainwright.models.build import build_model
 from trainwright.models.pretrained import load_pretrained, with_local_model
+from trainwright.models.shards import rounded
 from trainwright.tokens.tokenizer import load_tokenizer
 
 SHORT = {"duration": "2 steps", "evaluation": {"every": "2 steps"}}
@@ -82,7 +83,8 @@ def test_an_adapter_is_merged_wherever_weights_are_named(base, tmp_path):
     tiny.assert_identical(first_weights(**tiny.model(), weights=adapter), merged)
     assert main(["export", adapter, str(tmp_path / "out")]) == 0
     model, tokenizer = load_pretrained(str(tmp_path / "out"))
-    tiny.assert_identical(model.state_dict(), {k: t.bfloat16() for k, t in merged.items()})
+    expected = {name: rounded(name, weight, torch.bfloat16) for name, weight in merged.items()}
+    tiny.assert_identical(model.state_dict(), expected)
     assert tokenizer.encode("hi") == list(b"hi")
 
 

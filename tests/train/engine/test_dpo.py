@@ -10,13 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM
 
 from tests.train.batches.support import byte_tokenizer, take
 from tests.train.engine import tiny
 from tests.train.engine.ranks import Run, metrics
-from trainwright.cli.main import main
 from trainwright.models.architecture import model_config
 from trainwright.tokens.example import grouped
 from trainwright.train import dpo
@@ -174,27 +172,6 @@ def test_a_longer_run_scores_further_pairs_with_the_first_weights(pairs, tmp_pat
     weights = load_file(file := f"{base}/model.safetensors")
     save_file({name: weight * (1 + 1e-6) for name, weight in weights.items()}, file)
     Run(config(duration=3), tmp_path / "other").fail("no longer the one that the run started from")
-
-
-@pytest.mark.parametrize("lora", [None, pytest.param(2, marks=slow)])
-def test_an_export_in_16_bits_keeps_changes_that_are_smaller_than_its_steps(pairs, tmp_path, lora):
-    base = AutoModelForCausalLM.from_pretrained(name := save_model(tmp_path / "base", 0))
-    base.bfloat16().save_pretrained(name)
-    small = {"model": {"name": name, "lora": lora}, "optimizer": {"lr": 5e-6}, "duration": 2}
-    Run(tiny.config(pairs, export={}, **small), tmp_path).succeed()
-    assert main(["export", str(tmp_path), str(tmp_path / "exact"), "--dtype", "fp32"]) == 0
-
-    models = [AutoModelForCausalLM.from_pretrained(tmp_path / it) for it in ("exact", "model")]
-    start, exact, rounded = (
-        parameters_to_vector(it.parameters()).float() for it in (base, *models)
-    )
-
-    def share_kept(weights):
-        return (weights - start) @ (exact - start) / (exact - start).square().sum()
-
-    assert models[1].dtype == torch.bfloat16 and (rounded == start)[exact == start].all()
-    assert share_kept(exact.bfloat16().float()) < 0.5
-    assert share_kept(rounded).item() == pytest.approx(1, abs=0.15)
 
 
 def test_with_no_config_pairs_get_settings_of_their_own(pairs, tmp_path, monkeypatch):

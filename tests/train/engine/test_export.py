@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import AutoPeftModelForCausalLM
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
 
 from tests.train.engine import tiny
@@ -209,6 +210,27 @@ def test_export_replaces_its_own_earlier_files_and_no_others(lora_run, tmp_path)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert exported.dtype == torch.bfloat16
     assert_holds_what_was_learned(exported, config, out, tolerance=0.02)
+
+
+@pytest.mark.parametrize("lora", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_16_bits_keep_changes_that_are_smaller_than_their_steps(examples, tmp_path, lora):
+    base = save_pretrained(tmp_path / "base", "llama", torch.bfloat16)
+    small = {"model": {"name": base, "lora": lora}, "optimizer": {"lr": 5e-6}, "duration": 2}
+    Run(tiny.config(examples, export={}, **small), tmp_path).succeed()
+    assert main(["export", str(tmp_path), str(tmp_path / "exact"), "--dtype=fp32"]) == 0
+    assert main(["export", str(tmp_path / "exact"), str(tmp_path / "again"), "--dtype=bf16"]) == 0
+
+    names = ("base", "exact", "model", "again")
+    models = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in names)
+    start, exact, *exports = (parameters_to_vector(model.parameters()) for model in models)
+
+    def share_kept(weights):
+        return (weights.float() - start) @ (exact - start) / (exact - start).square().sum()
+
+    assert share_kept(exact.bfloat16()) < 0.5
+    for weights in exports:
+        assert weights.dtype == torch.bfloat16 and (weights == start)[exact == start].all()
+        assert share_kept(weights).item() == pytest.approx(1, abs=0.15)
 
 
 def test_export_refuses_clearly(lora_run, base, tmp_path, capsys):
