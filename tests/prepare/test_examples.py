@@ -199,3 +199,9 @@ def test_records_as_people_have_them(capsys):
     Path("de.csv").write_text("Frage,Antwort\nWer?,Ich.\n")
     assert typed("prepare de.csv --out de --preprocess '{prompt: Frage, response: Antwort}'") == 0
     assert list(StreamingDataset(local="de")) == [{"prompt": "Wer?", "response": "Ich."}]
+
+
+def test_records_are_read_in_the_encoding_that_is_named():
+    Path("excel.csv").write_bytes("prompt,response\nOù?,Genève\n".encode("cp1252"))
+    assert typed("prepare excel.csv --out o --task finetune --encoding cp1252") == 0
+    assert StreamingDataset(local="o")[0] == {"prompt": "Où?", "response": "Genève"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 from collections import Counter
@@ -17,7 +16,7 @@ from trainwright.config.trees import KeyPath, Tree, nest, spelt
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import from_os_error, missing_file
 from trainwright.findings.text import format_bytes
-from trainwright.storage.decoding import MARKED, as_utf8
+from trainwright.storage.decoding import decode
 
 COMMAND_LINE = "command line"  # The place of an override.
 MOST_BYTES = 1 << 20
@@ -138,9 +137,7 @@ def _locate(path: str) -> str:
 
 
 def _text(raw: bytes, path: str) -> str:
-    text = b"".join(as_utf8(io.BytesIO(raw), path, None, may_guess=True)).decode(
-        "utf-8-sig", MARKED
-    )
+    text = decode(raw, path, "config-invalid")
     text = _MARKDOWN_FENCE.sub("", text.rstrip("\x1a"))  # 1A is DOS's mark for a file's end.
     return _PASTED_SPACE.sub(lambda spaces: spaces[0].replace("\xa0", " "), text)
 

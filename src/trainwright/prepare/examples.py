@@ -45,7 +45,7 @@ def write_examples(
     data = choices_of(recipe)
     name, arguments = recipe.tokenizer, recipe.tokenizer_kwargs
     encoder = Encoder(load_tokenizer(name, **arguments), data) if name else None
-    rows = [rows_of(each.parts, recipe.preprocess, data) for each in passes]
+    rows = [rows_of(each.parts, recipe.preprocess, data, recipe.encoding) for each in passes]
     stores = [Corpus(each, encoder) if encoder else _Records(each) for each in rows]
     made = _provenance(recipe, [each for each in stores if isinstance(each, Corpus)])
     account = Account(entry for store in stores for entry in store.left_out)
@@ -94,12 +94,16 @@ def choices_of(recipe: Recipe) -> Data:
     )
 
 
-def rows_of(parts: Sequence[Part], preprocess: str | Mapping[str, str] | None, data: Data) -> Rows:
+def rows_of(
+    parts: Sequence[Part],
+    preprocess: str | Mapping[str, str] | None,
+    data: Data,
+    encoding: str | None = None,
+) -> Rows:
     kind: Any = "files" if isinstance(parts[0], File | Download) else "datasets"
     source = Source(path=parts[0].name, format=kind, preprocess=preprocess)
-    read = partial(
-        records_of, parts, Reading(columns=wanted_columns(source)), "records" in data.leave_out
-    )
+    reading = Reading(wanted_columns(source), encoding=encoding)
+    read = partial(records_of, parts, reading, "records" in data.leave_out)
     return Rows(source, read, parts[0].name, data)
 
 

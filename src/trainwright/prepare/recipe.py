@@ -19,7 +19,7 @@ FOR_MASKS = ("train_on_responses", "train_on_prompts", "prompt_style")
 _FOR_EXAMPLES = (*FOR_MASKS, "preprocess", "leave_out")
 _FOR_DOCUMENTS = (
     *("concat_tokens", "no_wrap", "bos_text", "eos_text", "literal_markers"),
-    *("sample_by", "encoding", "ftfy", "keep_empty"),
+    *("sample_by", "ftfy", "keep_empty"),
 )
 _FOR_SHARDS = ("concat_tokens", "no_wrap", "compression", "shard_size")
 _SHARD_SIZE = "64mb"

@@ -51,6 +51,8 @@ def read_csv(text: TextIO, file: str, reading: Reading) -> Iterator[Record | Bad
     if (header := _find_header(head, reading.columns)) is None:
         return
     names = header.names
+    if bad := undecodable(head[header.line - 1], file, header.line):
+        raise bad.error()
     if repeated := [name for name in reading.columns if names.count(name) > 1]:
         problem = f"the header has the column {repeated[0]} twice"
         raise BadRecord(file, header.line, problem, "rename one of them").error()

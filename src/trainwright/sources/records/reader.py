@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import lzma
 import os
 import re
@@ -23,6 +24,7 @@ from trainwright.sources.records.json import read_json
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, unreadable
 from trainwright.sources.records.streams import forward_only, seekable
 from trainwright.sources.records.text import read_text
+from trainwright.storage.decoding import encoding_of
 
 Item = Record | Passage | BadRecord | LeftOut
 
@@ -62,7 +64,7 @@ def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iter
     elif claimed in ("zip", "tar"):
         raise unreadable(file, f"is not the {claimed} archive that its name says", "fetch it again")
     else:
-        yield from _scan_characters(stream, file, reading)
+        yield from _scan_characters(stream, head, file, reading)
 
 
 def _scan_member(member: Member, archive: str, reading: Reading, depth: int) -> Iterator[Item]:
@@ -82,14 +84,14 @@ def _scan_member(member: Member, archive: str, reading: Reading, depth: int) -> 
             yield from scan(content, file, reading, depth)
 
 
-def _scan_characters(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Item]:
-    kind = format_of(file)
-    # JSON is Unicode by its standard, so a stray byte there is damage.
-    beginning, text = streams.decoded(stream, file, reading.encoding, may_guess=kind != "json")
-    kind = kind or ("json" if _BEGINS_AS_JSON.match(beginning) else "text")
+def _scan_characters(stream: IO[bytes], head: bytes, file: str, reading: Reading) -> Iterator[Item]:
+    encoding = encoding_of(head, reading.encoding)
+    beginning = head[:4096].decode(encoding, "replace")
+    kind = format_of(file) or ("json" if _BEGINS_AS_JSON.match(beginning) else "text")
     if beginning.startswith("%PDF-") or len(_CONTROL.findall(beginning)) > 4 + len(beginning) / 50:
         raise unreadable(file, "is not text", "convert it to text, JSONL, CSV or Parquet")
-    with text:
+    # A byte that does not decode becomes a surrogate, so that its record can be named by its line.
+    with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
         items = _READERS[kind](text, file, reading)
         yield next(items, LeftOut("files", 1, "they hold no text", file))
         yield from items

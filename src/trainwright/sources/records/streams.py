@@ -16,7 +16,6 @@ from itertools import chain
 from typing import IO, Any, TextIO
 
 from trainwright.sources.records.model import LONGEST_RECORD, too_long
-from trainwright.storage.decoding import MARKED, as_utf8
 
 _BLOCK = 1 << 16
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
@@ -114,14 +113,6 @@ def _unzstd(stream: IO[bytes]) -> Iterator[bytes]:
             data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame is not None:
         raise EOFError("it ends in the middle of a zstd frame")
-
-
-def decoded(stream: IO[bytes], file: str, told: str | None, may_guess: bool) -> tuple[str, TextIO]:
-    """The first characters, and the whole text. Every kind of line end becomes `\\n`."""
-    blocks = as_utf8(stream, file, told, may_guess)
-    head = next(blocks, b"")
-    text = io.TextIOWrapper(_joined(chain([head], blocks)), "utf-8-sig", MARKED)
-    return head[:4096].decode("utf-8-sig", "replace"), text
 
 
 def lines(text: TextIO, file: str, first: int = 1) -> Iterator[str]:
