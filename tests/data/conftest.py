@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 from tests.data.support import write_numbers
-from trainwright.storage import throttling
+from trainwright.storage import stores
 
 
 @pytest.fixture(autouse=True)
@@ -11,8 +11,8 @@ def isolated(tmp_path_factory, monkeypatch):
     scratch = str(tmp_path_factory.mktemp("scratch"))
     monkeypatch.setenv("TMPDIR", scratch)
     monkeypatch.setattr(tempfile, "tempdir", scratch)
-    monkeypatch.setattr(throttling, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(throttling, "LONGEST_PAUSE", 0.002)
+    monkeypatch.setattr(stores, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(stores, "LONGEST_PAUSE", 0.002)
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
 

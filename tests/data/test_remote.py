@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 from tests.data import clouds
 from tests.data.support import batch_ids, fails, flat, ids, serving, web_server, write_numbers
 from trainwright.data import LocalDataset, MDSWriter, StreamingDataset, merge_index
-from trainwright.storage.clouds import GoogleCloud
 from trainwright.storage.remote import Remote
-from trainwright.storage.stores import store_for
+from trainwright.storage.stores import GoogleCloud, store_for
 
 EVERY = list(range(100))
 SHARD = "shard.00001.mds"

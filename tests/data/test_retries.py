@@ -9,17 +9,17 @@ import pytest
 
 from tests.data import clouds
 from tests.data.support import fails, serving, web_server
-from trainwright.storage import remote, stores, throttling
+from trainwright.storage import remote, stores
 from trainwright.storage.remote import Remote
 
 STORES = {"http": clouds.Plain, "s3": clouds.Plain, "gs": clouds.GoogleCloud, "azure": clouds.Azure}
-PAUSES = {name: getattr(throttling, name) for name in ("FIRST_PAUSE", "LONGEST_PAUSE")}
+PAUSES = {name: getattr(stores, name) for name in ("FIRST_PAUSE", "LONGEST_PAUSE")}
 
 
 @pytest.fixture(autouse=True)
 def pauses(isolated, monkeypatch):
     for name, seconds in PAUSES.items():
-        monkeypatch.setattr(throttling, name, seconds)
+        monkeypatch.setattr(stores, name, seconds)
     monkeypatch.setattr(time, "sleep", (pauses := []).append)
     monkeypatch.setattr(remote, "_hosts_heard", set())
     stores.forget_credentials()

@@ -15,7 +15,7 @@ import pytest
 from tests.prepare.support import PARAGRAPHS, command, files_in, said, samples_in, write_jsonl
 from tests.support import assert_clear_error, container, trainwright
 from trainwright.findings import TrainwrightError
-from trainwright.prepare import Recipe, feed, pipeline, prepare, writing
+from trainwright.prepare import Recipe, pipeline, prepare, writing
 from trainwright.prepare.encoder import Encoder
 from trainwright.prepare.workspace import Workspace
 
@@ -35,8 +35,8 @@ FORMS = {
 EAGER = """
 import sys
 from trainwright.cli.main import main
-from trainwright.prepare import feed, writing
-feed._BATCH_CHARACTERS, writing._LONGEST_PAUSE = 4000, 0
+from trainwright.prepare import writing
+writing._BATCH_CHARACTERS, writing._LONGEST_PAUSE = 4000, 0
 writing._SHORTEST_PAUSE = 0
 print(flush=True)
 sys.exit(main())
@@ -49,7 +49,7 @@ class Interrupted(BaseException):
 
 @pytest.fixture(autouse=True)
 def _save_after_every_small_batch(monkeypatch):
-    monkeypatch.setattr(feed, "_BATCH_CHARACTERS", 8000)
+    monkeypatch.setattr(writing, "_BATCH_CHARACTERS", 8000)
     monkeypatch.setattr(writing, "_SHORTEST_PAUSE", 0)
     monkeypatch.setattr(writing, "_LONGEST_PAUSE", 0)
 

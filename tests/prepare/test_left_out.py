@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.prepare.support import command, said, samples_in, write_jsonl
-from trainwright.prepare import Recipe, feed, prepare
+from trainwright.prepare import Recipe, prepare, writing
 
 
 def counts(summary):
@@ -64,7 +64,7 @@ def test_what_lies_past_a_limit_is_listed(tmp_path, monkeypatch):
     sources = [write_jsonl(tmp_path / f"{name}.jsonl", [name] * 10) for name in "abc"]
     (entry,) = prepare(Recipe(sources, "read", max_samples=12)).left_out
     assert (entry.what, entry.count) == ("documents", 18)
-    monkeypatch.setattr(feed, "_BATCH_ITEMS", 4)
+    monkeypatch.setattr(writing, "_BATCH_ITEMS", 4)
     (entry,) = prepare(Recipe(sources, "unread", max_samples=12)).left_out
     assert (entry.what, entry.example) == ("files", f"{sources[1]}, {sources[2]}")
 

@@ -22,7 +22,7 @@ from tests.prepare.support import (
     write_jsonl,
 )
 from tests.support import assert_clear_error
-from trainwright.prepare import Recipe, feed, prepare, writing
+from trainwright.prepare import Recipe, prepare, writing
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_url_is_a_source(corpus, web, capsys):
 
 @pytest.mark.parametrize("changed", ["a", "b"])
 def test_a_resumed_run_has_what_its_urls_hold_now(tmp_path, web, monkeypatch, caplog, changed):
-    monkeypatch.setattr(feed, "_BATCH_ITEMS", 1)
+    monkeypatch.setattr(writing, "_BATCH_ITEMS", 1)
     monkeypatch.setattr(writing, "_SHORTEST_PAUSE", 0)
     texts = {"a": ["first"], "b": ["second"]}
     write_jsonl(tmp_path / "a.jsonl", texts["a"])
@@ -89,7 +89,7 @@ def test_a_resumed_run_has_what_its_urls_hold_now(tmp_path, web, monkeypatch, ca
 
 
 def test_no_secret_of_a_url_is_stored_or_shown(tmp_path, web, monkeypatch, capsys):
-    monkeypatch.setattr(feed, "_BATCH_ITEMS", 1)
+    monkeypatch.setattr(writing, "_BATCH_ITEMS", 1)
     for pause in ("_SHORTEST_PAUSE", "_LONGEST_PAUSE"):
         monkeypatch.setattr(writing, pause, 0)
     write_jsonl(tmp_path / "a.jsonl", ["a", "", None], id=1)

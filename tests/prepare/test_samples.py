@@ -24,7 +24,7 @@ from tests.prepare.support import (
 )
 from tests.support import assert_clear_error
 from trainwright.data.formats.megatron import MegatronDataset
-from trainwright.prepare import Recipe, feed, prepare
+from trainwright.prepare import Recipe, prepare, writing
 from trainwright.tokens.provenance import read_provenance
 
 TEXTS = PARAGRAPHS[:200]
@@ -123,7 +123,7 @@ def test_truncation_and_padding_in_a_tokenizer_file_are_not_applied(tmp_path, co
     [{"concat_tokens": 50, "compression": "zstd", "shard_size": "8kb"}, {"format": "megatron"}],
 )
 def test_any_number_of_workers_writes_the_same_bytes(corpus, bpe_file, monkeypatch, form):
-    monkeypatch.setattr(feed, "_BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(writing, "_BATCH_CHARACTERS", 500)
     accounts = set()
     for workers in (1, 2, 7):
         options = {"tokenizer": bpe_file, "holdout": 0.2, **form}

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from trainwright.findings import TrainwrightError
 from trainwright.sources.parts import File, records_of
-from trainwright.sources.records import Reading, Record, streams
+from trainwright.sources.records import Reading, Record
 from trainwright.sources.records import json as json_records
 
 ROWS = [
@@ -262,7 +262,7 @@ def test_json_is_the_same_wherever_a_block_ends(tmp_path_factory, rows, block, l
 
 
 def test_an_endless_line_is_refused_at_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "LONGEST_RECORD", 100)
+    monkeypatch.setattr("trainwright.sources.records.text.LONGEST_RECORD", 100)
     with pytest.raises(TrainwrightError, match=r"a\.csv:2: the record has more than"):
         read(tmp_path, "a.csv", "text\n" + "x" * 200)
 

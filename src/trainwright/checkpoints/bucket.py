@@ -19,9 +19,9 @@ import xxhash
 
 from trainwright.checkpoints.folder import CHECKPOINTS, MANIFEST, Checksum, judge_files
 from trainwright.config.stored import without_secrets
-from trainwright.storage.cache import digest
 from trainwright.storage.errors import CorruptDataError, MissingDataError
 from trainwright.storage.files import write_atomically
+from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import is_url, is_web
 from trainwright.storage.remote import Remote
 
@@ -38,7 +38,7 @@ def working_folder(out: str) -> Path:
         return Path(out)
     url = str(without_secrets(out)).rstrip("/")
     label = re.sub(r"[^\w.-]+", "-", url.replace("://", "-"))[:80]
-    return RUNS / f"{label}-{digest(url, 8)}"
+    return RUNS / f"{label}-{fingerprint(url)[:8]}"
 
 
 def bucket_of(out: str | None) -> Remote | None:

@@ -14,7 +14,6 @@ import argparse
 import sys
 from typing import Any
 
-from trainwright.cli.flags import usage_error
 from trainwright.cli.model_flags import sort_words
 from trainwright.cli.talk_flags import (
     Transcript,
@@ -24,7 +23,7 @@ from trainwright.cli.talk_flags import (
     typed_prompts,
 )
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import TRAIN_MODULES, require_extra
+from trainwright.findings.errors import TRAIN_MODULES, require_extra, wrong_usage
 from trainwright.findings.notices import note
 from trainwright.findings.report import show
 
@@ -39,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
 
     models, documents, overrides = sort_words(args)
     if models[1:] or documents or overrides:
-        raise usage_error("name one model; a checkpoint's config goes after --config")
+        raise wrong_usage("name one model; a checkpoint's config goes after --config")
     given = given_prompts(args)
     lines, transcript = given or typed_prompts(args), Transcript(args)
     is_live = not given and sys.stdin.isatty()

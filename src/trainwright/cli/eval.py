@@ -20,11 +20,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainwright.cli.flags import Parser, positive_int, usage_error, whole_number
+from trainwright.cli.flags import Parser, positive_int, whole_number
 from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.cli.model_flags import add_model_flags, sort_words, with_flags
 from trainwright.findings import Finding, Report
-from trainwright.findings.errors import TRAIN_MODULES, missing_file, require_extra
+from trainwright.findings.errors import TRAIN_MODULES, missing_file, require_extra, wrong_usage
 from trainwright.findings.notices import note
 from trainwright.findings.report import show
 from trainwright.findings.text import format_table
@@ -105,7 +105,7 @@ def _exam(args: argparse.Namespace) -> Exam:
     of_data = [change for change in overrides if args.data and "data" in change.tree]
     overrides = [change for change in overrides if change not in of_data]
     if overrides and not documents:
-        raise usage_error("with no CONFIG, key=value is only for --data, as in data.seq_len=512")
+        raise wrong_usage("with no CONFIG, key=value is only for --data, as in data.seq_len=512")
     exam = Exam(models=tuple(Named(name=name) for name in models))
     if documents:
         exam = read_exam(documents, overrides, models)
@@ -129,13 +129,13 @@ def _exam(args: argparse.Namespace) -> Exam:
 
 def _require_sound(exam: Exam, args: argparse.Namespace) -> None:
     if not (exam.data or exam.tasks or exam.harness):
-        raise usage_error("there is nothing to score: give --data or --tasks")
+        raise wrong_usage("there is nothing to score: give --data or --tasks")
     if len({named.label or named.name for named in exam.models}) < len(exam.models):
-        raise usage_error("two models have the same name")
+        raise wrong_usage("two models have the same name")
     if args.apply_chat_template and (exam.tasks or not exam.harness):
-        raise usage_error("--apply-chat-template is only for lm-eval's tasks")
+        raise wrong_usage("--apply-chat-template is only for lm-eval's tasks")
     if args.split and not args.data:
-        raise usage_error("--split goes with --data")
+        raise wrong_usage("--split goes with --data")
     if exam.harness:
         require_extra("eval", f"the task {exam.harness[0]}, being lm-eval's,", "lm_eval")
 
@@ -175,12 +175,12 @@ def _data(args: argparse.Namespace, overrides: Sequence[Document]) -> Data:
     for override in overrides:
         change = override.tree["data"]
         if not isinstance(change, dict) or not change.keys() <= set(_DATA_KEYS.split()):
-            raise usage_error(f"of the keys under `data`, these apply: {_DATA_KEYS}")
+            raise wrong_usage(f"of the keys under `data`, these apply: {_DATA_KEYS}")
         tree = merge(tree, change)
     try:
         data: Data = decode(Data, tree, "data")
     except Invalid as error:
-        raise usage_error(str(error)) from None
+        raise wrong_usage(str(error)) from None
     return replace(data, train=(), eval=data.train)
 
 

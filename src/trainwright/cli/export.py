@@ -15,8 +15,7 @@ import argparse
 import signal
 import sys
 
-from trainwright.cli.flags import usage_error
-from trainwright.findings.errors import require_extra
+from trainwright.findings.errors import require_extra, wrong_usage
 from trainwright.findings.notices import note
 from trainwright.findings.text import printable
 from trainwright.storage.location import expanded, local_path
@@ -57,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     places = [args.composer_path, args.checkpoint, args.out, args.hf_output_path]
     if len(places := list(filter(None, places))) != 2:
-        raise usage_error("give one CHECKPOINT, and one OUT to write to")
+        raise wrong_usage("give one CHECKPOINT, and one OUT to write to")
     configs = [local_path(file, "--config") for file in args.config]
     require_extra("train", "export", "torch", "transformers", "safetensors", "xxhash")
     from trainwright.checkpoints.find import find_weights

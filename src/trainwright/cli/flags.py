@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import wrong_usage
 from trainwright.findings.text import closest, format_list
 from trainwright.storage.location import local_path
@@ -95,11 +94,6 @@ def _hint(wanted: str, long_flags: list[str]) -> str:
     return f"; did you mean --{name}?" if name else ""
 
 
-def usage_error(message: str) -> TrainwrightError:
-    """`main` adds the fix, which is the help of the command that was typed."""
-    return TrainwrightError(message, cause="wrong-usage")
-
-
 def _number(kind: Callable[[str], N], expected: str, least: int, most: float) -> Callable[[str], N]:
     def parse(text: str) -> N:
         with suppress(ValueError):
@@ -117,3 +111,14 @@ port = _number(int, "a port up to 65535", 0, 65535)
 seconds = _number(float, "a number of seconds", 0, 1e18)
 non_negative = _number(float, "a number, 0 or more", 0, 1e18)
 fraction = _number(float, "a number from 0 to 1", 0, 1)
+
+
+def _truth(text: str) -> bool:
+    is_true = text.lower() in ("true", "t", "yes", "y", "1")
+    if not is_true and text.lower() not in ("false", "f", "no", "n", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}; put flags last")
+    return is_true
+
+
+#: llm-foundry's switches take an optional true or false.
+SWITCH: dict[str, Any] = {"type": _truth, "nargs": "?", "const": True, "metavar": "BOOL"}

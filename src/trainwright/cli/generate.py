@@ -15,7 +15,6 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from trainwright.cli.flags import usage_error
 from trainwright.cli.model_flags import sort_words
 from trainwright.cli.talk_flags import (
     Transcript,
@@ -24,7 +23,7 @@ from trainwright.cli.talk_flags import (
     talking,
     typed_prompts,
 )
-from trainwright.findings.errors import TRAIN_MODULES, require_extra
+from trainwright.findings.errors import TRAIN_MODULES, require_extra, wrong_usage
 from trainwright.findings.notices import note
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
 
     models, documents, overrides = sort_words(args)
     if models[1:] or (overrides and not documents):
-        raise usage_error("name one model, and give each prompt after --prompt")
+        raise wrong_usage("name one model, and give each prompt after --prompt")
     named, neox = Named(name="".join(models)), None
     if documents:
         named, neox = read_text_generation(documents, overrides, models)
@@ -59,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
             args.raw or neox
         )
         if args.system and not is_chat:
-            raise usage_error("--system needs a chat template, and none is used")
+            raise wrong_usage("--system needs a chat template, and none is used")
         if is_chat:
             note(f"prompts go through the model's {form}; --raw continues them as they are")
         system = [{"role": "system", "content": args.system}] if args.system else []

@@ -6,17 +6,14 @@ import argparse
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from trainwright.cli.flags import positive_int, usage_error
+from trainwright.cli.flags import SWITCH, positive_int
+from trainwright.findings.errors import wrong_usage
 
 if TYPE_CHECKING:
     from trainwright.config.documents import Document
     from trainwright.config.inference import Named
-
-_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
-    ("false", "f", "no", "n", "0"), False
-)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,16 +41,6 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", **SWITCH, help="run the model's own code, if it has any")
 
 
-def _truth(text: str) -> bool:
-    if text.lower() not in _TRUTHS:
-        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}; put MODEL first")
-    return _TRUTHS[text.lower()]
-
-
-#: llm-foundry's switches take an optional true or false.
-SWITCH: dict[str, Any] = {"type": _truth, "nargs": "?", "const": True, "metavar": "BOOL"}
-
-
 def sort_words(args: argparse.Namespace) -> tuple[list[str], list[Document], list[Document]]:
     """The models, the config files, and the changes to those."""
     from trainwright.config.documents import is_override, read_document, read_override
@@ -71,7 +58,7 @@ def sort_words(args: argparse.Namespace) -> tuple[list[str], list[Document], lis
     ]
     models = [word for word in (*words, args.model) if word and word not in files]
     if not models and not files:
-        raise usage_error("name a model, before the flags")
+        raise wrong_usage("name a model, before the flags")
     documents = [read_document(file, args.conf_dir) for file in files]
     return models, documents, list(map(read_override, overrides))
 

@@ -20,7 +20,7 @@ import sys
 from dataclasses import replace
 from typing import Any, get_args
 
-from trainwright.cli.flags import positive_int
+from trainwright.cli.flags import SWITCH, positive_int
 from trainwright.cli.main import program
 from trainwright.config.schema import Droppable
 from trainwright.findings.notices import note, say
@@ -28,15 +28,6 @@ from trainwright.findings.report import show
 from trainwright.prepare import prepare
 from trainwright.prepare.dialects import recipe_from, write_gpt2_files
 from trainwright.tokens.tokenizer import hide_torch
-
-# llm-foundry's take a value.
-_SWITCH: dict[str, Any] = {
-    "nargs": "?",
-    "const": True,
-    "default": False,
-    "type": lambda text: text.lower() in ("true", "1", "yes"),
-    "metavar": "BOOL",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -119,8 +110,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--input-folder", metavar="DIR", help="its .txt files, into zstd shards")
     add("--use-tokenizer-eos", action="store_true", help="end each document with it")
-    add("--trust-remote-code", **_SWITCH, help="let the tokenizer run its own code")
-    add("--reprocess", **_SWITCH, dest="overwrite", help="as --overwrite")
+    add("--trust-remote-code", **SWITCH, help="let the tokenizer run its own code")
+    add("--reprocess", **SWITCH, dest="overwrite", help="as --overwrite")
     for name in ("max-seq-len", "target-prompts", "target-responses", "local", "logging-level"):
         add(f"--{name}", help=argparse.SUPPRESS)
     add("--encoder-decoder", action="store_true", help=argparse.SUPPRESS)

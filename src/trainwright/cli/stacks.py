@@ -10,7 +10,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from trainwright.cli.flags import positive_int, usage_error
+from trainwright.cli.flags import positive_int
+from trainwright.findings.errors import wrong_usage
 from trainwright.findings.report import show
 from trainwright.launch.review import stacks_around, stacks_in
 from trainwright.launch.run_dir import DEFAULT_PARENT
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if args.pid and args.run_dir:
-        raise usage_error("give either RUN_DIR or --pid")
+        raise wrong_usage("give either RUN_DIR or --pid")
     stacks = stacks_around(args.pid) if args.pid else stacks_in(args.run_dir)
     print(stacks.report().to_json() if args.json else stacks)
     for finding in () if args.json else stacks.findings:

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from trainwright.cli.flags import fraction, non_negative, positive_int, usage_error, whole_number
-from trainwright.cli.model_flags import SWITCH, add_model_flags, with_flags
+from trainwright.cli.flags import SWITCH, fraction, non_negative, positive_int, whole_number
+from trainwright.cli.model_flags import add_model_flags, with_flags
 from trainwright.findings import Report
+from trainwright.findings.errors import wrong_usage
 from trainwright.findings.notices import note
 from trainwright.findings.text import printable
 
@@ -70,7 +71,7 @@ def given_prompts(args: argparse.Namespace) -> list[str]:
     prompts: list[str] = []
     for text in args.prompts or ():
         if text.startswith("dataset::"):
-            raise usage_error("a hub dataset gives no prompts: save them, and use --prompt-file")
+            raise wrong_usage("a hub dataset gives no prompts: save them, and use --prompt-file")
         is_file = text.startswith("file::")  # In llm-foundry a file is by default one prompt.
         prompts += from_file(text[6:], _delimiter(args, "")) if is_file else [text]
     return prompts + (from_file(args.prompt_file, _delimiter(args)) if args.prompt_file else [])
@@ -80,7 +81,7 @@ def typed_prompts(args: argparse.Namespace, usual_delimiter: str = "\n") -> Iter
     from trainwright.infer.prompts import from_keyboard, from_stream
 
     if sys.stdin is None:
-        raise usage_error("give a prompt with --prompt, since standard input is closed")
+        raise wrong_usage("give a prompt with --prompt, since standard input is closed")
     if sys.stdin.isatty():
         return from_keyboard()
     return from_stream(sys.stdin.buffer, "standard input", _delimiter(args, usual_delimiter))
@@ -93,7 +94,7 @@ def _delimiter(args: argparse.Namespace, usual: str = "\n") -> str:
 def _settings(args: argparse.Namespace, of_config: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in vars(args).items() if value is not None}
     if args.repetition_penalty == 0:
-        raise usage_error("--repetition-penalty has to be above 0, and 1 is none")
+        raise wrong_usage("--repetition-penalty has to be above 0, and 1 is none")
     settings = {"max_new_tokens": args.usual_new_tokens, **of_config}
     settings |= {name: given[name] for name in _SETTINGS if name in given}
     if args.temperature == 0 or args.do_sample is False:

@@ -22,10 +22,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from trainwright.check import PlannedJob
-from trainwright.cli.flags import usage_error
 from trainwright.cli.launch_flags import add_launch_flags
 from trainwright.findings import Finding, Report, TrainwrightError
-from trainwright.findings.errors import TRAIN_MODULES, require_extra
+from trainwright.findings.errors import TRAIN_MODULES, require_extra, wrong_usage
 from trainwright.findings.report import show
 from trainwright.findings.text import format_list, printable
 from trainwright.launch.arguments import job_from, supervision_from
@@ -72,11 +71,11 @@ def _request(args: argparse.Namespace) -> Request:
     if files and files[0].endswith(".py"):  # The old command's script: train.py, pretrain_gpt2.py.
         del files[0]
     if files and files[0].endswith(_DATA_SUFFIXES):
-        raise usage_error(f"{files[0]} is data, which goes in --model ID --data PATH")
+        raise wrong_usage(f"{files[0]} is data, which goes in --model ID --data PATH")
     if files and (args.model or args.data):
-        raise usage_error("give either a config, or --model and --data")
+        raise wrong_usage("give either a config, or --model and --data")
     if not files and not (args.model and args.data):
-        raise usage_error("name a config, or give both --model and --data")
+        raise wrong_usage("name a config, or give both --model and --data")
     for file in (*files, args.conf_dir or ""):
         local_path(file, "a config")
     return Request(
@@ -111,13 +110,13 @@ def _gpu_memory(args: argparse.Namespace) -> int:
     from trainwright.storage.sizes import parse_bytes
 
     if not (args.dry_run or args.write_config):
-        raise usage_error("--gpu-memory describes another machine, so it goes with --dry-run")
+        raise wrong_usage("--gpu-memory describes another machine, so it goes with --dry-run")
     if args.nproc_per_node in ("auto", "cpu", "gpu"):
-        raise usage_error("with --gpu-memory, give --nproc-per-node that machine's number of GPUs")
+        raise wrong_usage("with --gpu-memory, give --nproc-per-node that machine's number of GPUs")
     with suppress(TrainwrightError):
         if (size := parse_bytes("", args.gpu_memory)) >= 1 << 20:
             return size
-    raise usage_error(f"--gpu-memory takes a size such as 40gb, not {args.gpu_memory!r}")
+    raise wrong_usage(f"--gpu-memory takes a size such as 40gb, not {args.gpu_memory!r}")
 
 
 def _report(plan: Plan, args: argparse.Namespace) -> int:

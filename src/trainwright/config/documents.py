@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,9 +13,11 @@ import yaml
 
 from trainwright.config.trees import KeyPath, Tree, nest, spelt
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import from_os_error, missing_file
+from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_bytes
 from trainwright.storage.decoding import decode
+from trainwright.storage.errors import invalid
+from trainwright.storage.files import explained
 
 COMMAND_LINE = "command line"  # The place of an override.
 MOST_BYTES = 1 << 20
@@ -79,31 +80,18 @@ for _tag in ("timestamp", "value"):
 def read_document(name: str, folder: str | None = None) -> Document:
     """Read a YAML or JSON file. Its suffix may be left out, as GPT-NeoX allows."""
     path = _locate(os.path.expanduser(os.path.join(folder or "", name)))
-    try:
-        with open(path, "rb") as file:
-            raw = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise from_os_error(error, "read") from None
+    with explained("read", path), open(path, "rb") as file:
+        raw = file.read(MOST_BYTES + 1)
     if len(raw) > MOST_BYTES:
-        raise _invalid(f"{path} is over {format_bytes(MOST_BYTES)}", "name a config, not data")
+        raise invalid(f"{path} is over {format_bytes(MOST_BYTES)}", "name a config, not data")
     document = _parse(path, _text(raw, path))
     if not isinstance(document.tree, dict) or not document.tree:
-        raise _invalid(f"{path} holds no settings", "write one `key: value` a line")
+        raise invalid(f"{path} holds no settings", "write one `key: value` a line")
     return document
 
 
 def to_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
-
-
-def as_yaml_1_1_number(text: str) -> str | None:
-    """How Python writes the number that YAML 1.1 takes `text` for: `010` gives `8`."""
-    if _EXPONENT.match(text):
-        return str(float(text))
-    with suppress(yaml.YAMLError, ValueError):
-        number = yaml.safe_load(text) if re.fullmatch(r"\d[\w.:]*", text) else None
-        return str(number) if type(number) in (int, float) else None
-    return None
 
 
 def is_override(word: str) -> bool:
@@ -151,7 +139,7 @@ def _parse(name: str, text: str) -> Document:
     except yaml.MarkedYAMLError as error:
         raise _bad_syntax(name, text, error) from None
     except (yaml.YAMLError, ValueError, LookupError) as error:
-        raise _invalid(f"{name} is not YAML: {error}", "name a YAML or JSON config") from None
+        raise invalid(f"{name} is not YAML: {error}", "name a YAML or JSON config") from None
     except RecursionError:
         raise too_large(name) from None
 
@@ -181,7 +169,7 @@ def _bad_syntax(name: str, text: str, error: yaml.MarkedYAMLError) -> Trainwrigh
     fix = next((fix for sign, fix in _SYNTAX_FIXES.items() if sign in problem), "mend that line")
     if re.search(r"(?m)^ *\t", text) and re.search(r"(?m)^ +\S", text):
         fix = "indent with spaces alone: the file mixes them with tabs"
-    return _invalid(f"{name}:{line} is not valid YAML: {problem}", fix)
+    return invalid(f"{name}:{line} is not valid YAML: {problem}", fix)
 
 
 def _survey(root: yaml.Node | None, name: str) -> Document:
@@ -217,12 +205,8 @@ def _with_text_keys(tree: Any) -> Any:
 
 
 def too_large(name: str) -> TrainwrightError:
-    return _invalid(
+    return invalid(
         f"{name} nests deeper than {DEEPEST} levels, or expands to over {MOST_VALUES:,} values "
         f"or {format_bytes(MOST_BYTES)}",
         "name a config, and let no alias or reference repeat others without end",
     )
-
-
-def _invalid(message: str, fix: str) -> TrainwrightError:
-    return TrainwrightError(message, cause="config-invalid", fix=fix)

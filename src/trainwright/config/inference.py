@@ -11,7 +11,7 @@ from typing import Any, Literal
 from trainwright.config import foundry, neox
 from trainwright.config.documents import COMMAND_LINE, Document
 from trainwright.config.foundry.icl import Gauntlet, Task, read_gauntlet, read_tasks
-from trainwright.config.foundry.loaders import read_loader
+from trainwright.config.foundry.loaders import read_loader, take_subset
 from trainwright.config.foundry.model import read_model, read_tokenizer
 from trainwright.config.foundry.run import PRECISIONS, take_benchmarks
 from trainwright.config.keys import Keys, Ledger
@@ -112,8 +112,8 @@ def read_exam(
     exam = Exam(
         models=tuple(replace(model, **shared) for model in named),
         data=data,
-        data_samples=_samples(keys, "eval_subset_num_batches", batch),
-        limit=_samples(keys, "icl_subset_num_batches", batch),
+        data_samples=take_subset(keys, "eval", batch or 1),
+        limit=take_subset(keys, "icl", batch or 1),
         batch_size=batch,
     )
     keys.ignore("fsdp_config dist_timeout", "each rank holds the whole model")
@@ -188,11 +188,6 @@ def _foundry_model(keys: Keys) -> Named:
 def _held_out(loader: Keys, shared: Mapping[str, Any]) -> Data:
     data = read_loader(loader, shared["max_seq_len"] or 2048)
     return replace(data, train=(), eval=data.train)
-
-
-def _samples(keys: Keys, name: str, batch: int | None) -> int | None:
-    batches = keys.take(name, int, -1)
-    return batches * (batch or 1) if batches > 0 else None
 
 
 def _neox_model(

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainwright.config.schema import Batch, Config, Tokenizer
 from trainwright.config.stored import without_secrets
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.storage.location import expanded, local_path
-
-if TYPE_CHECKING:
-    pass
-
 
 _FOLDER_OPTIONS = ("log_dir", "dir", "cache_dir")  # Of trackers, tokenizers and datasets.
 

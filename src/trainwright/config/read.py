@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike, fspath
 from typing import Literal
 
@@ -65,20 +66,16 @@ def read_config(
     site: Site = _NOWHERE,
 ) -> Reading:
     """`folder` holds the files."""
-    documents, changes, errors = [], [], []
-    for file in files:
+    readers = [partial(read_document, fspath(file), folder) for file in files]
+    documents, errors = [], []
+    for read in (*readers, *(partial(read_override, word) for word in overrides)):
         try:
-            documents.append(read_document(fspath(file), folder))
-        except TrainwrightError as error:
-            errors.append(error)
-    for override in overrides:
-        try:
-            changes.append(read_override(override))
+            documents.append(read())
         except TrainwrightError as error:
             errors.append(error)
     if errors:
         raise Unreadable(errors)
-    return interpret(documents, changes, site)
+    return interpret(documents[: len(files)], documents[len(files) :], site)
 
 
 def interpret(

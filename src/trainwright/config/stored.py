@@ -13,10 +13,9 @@ from typing import Any
 
 from trainwright.config.codec import Invalid, decode, encode
 from trainwright.config.schema import Config
-from trainwright.findings import TrainwrightError
 from trainwright.findings.secrets import is_secret
 from trainwright.findings.text import MASK, mask_secrets
-from trainwright.storage.errors import require_known
+from trainwright.storage.errors import invalid, require_known
 from trainwright.storage.files import replace_file
 
 VERSION = 2
@@ -50,7 +49,7 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
     try:
         config: Config = decode(Config, fields)
     except Invalid as error:
-        raise TrainwrightError(str(error), cause="config-invalid", fix="mend the config") from None
+        raise invalid(str(error), "mend the config") from None
     return config
 
 

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from trainwright.data.dataset import StreamingDataset as StreamingDataset
     from trainwright.data.formats.encodings import register_encoding as register_encoding
     from trainwright.data.helpers import *  # noqa: F403
-    from trainwright.data.indexed import reader_from_json as reader_from_json
     from trainwright.data.loader import StreamingDataLoader as StreamingDataLoader
     from trainwright.data.local import LocalDataset as LocalDataset
     from trainwright.data.merge import merge_index as merge_index
@@ -29,8 +28,7 @@ _NAMES = {
         compress decompress get_compression_extension get_compressions is_compression
         get_hash get_hashes is_hash
         get_mds_encoded_size get_mds_encodings is_mds_encoding mds_decode mds_encode
-        bytes_to_int number_abbrev_to_int clean_stale_shared_memory""",
-    "indexed": "reader_from_json",
+        bytes_to_int number_abbrev_to_int clean_stale_shared_memory reader_from_json""",
     "loader": "StreamingDataLoader",
     "local": "LocalDataset",
     "merge": "merge_index",

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
+import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainwright.data.indexed import Indexed
-from trainwright.data.samples import Samples
+import numpy as np
+
+from trainwright.data.samples import Indexed, Prefetcher, Samples
 from trainwright.data.sampling.batching import METHODS, BatchedOrder, BatchRule
 from trainwright.data.sampling.order import (
     DEFAULT_SEED,
@@ -24,7 +27,7 @@ from trainwright.data.sampling.order import (
 from trainwright.data.sampling.ranks import Ranks, is_sharded_by_accelerate
 from trainwright.data.sampling.state import Cursor, Epochs, Worker, dump_state, load_state
 from trainwright.data.stream import Stream, count_draws, open_stream
-from trainwright.data.walk import Walk, paced
+from trainwright.findings import TrainwrightError
 from trainwright.findings.notices import note
 from trainwright.storage.errors import invalid, require_choice, shown
 from trainwright.storage.hashing import fingerprint
@@ -32,6 +35,14 @@ from trainwright.storage.location import Location
 from trainwright.storage.sizes import parse_bytes, whole_number
 
 _SHUFFLE_ALGOS = ("py1e", "py1br", "py1b", "py1s", "py2s", "naive")
+
+_CHUNK = 4096  # Samples whose numbers are worked out at once.
+_FIRST_CHUNK = 128  # Fewer, since the first batch waits for them.
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.005
+_PATIENCE_SECONDS = 10
 
 
 class _IterableOnceTorchIsThere:
@@ -135,7 +146,7 @@ class StreamingDataset(Indexed, IterableDataset):
         given = [stream.as_given() for stream in self.streams]
         opened = [open_stream(stream, defaults, allow_unsafe_types) for stream in given]
         super().__init__(Samples(opened, self.cache_limit))
-        self.samples_per_shard = list(chain.from_iterable(self.stored.sizes))
+        self.samples_per_shard = list(itertools.chain.from_iterable(self.stored.sizes))
         self.num_shards = len(self.samples_per_shard)
         self.samples_per_stream = [sum(sizes) for sizes in self.stored.sizes]
         for stream, count in zip(self.streams, self.samples_per_stream, strict=True):
@@ -171,14 +182,14 @@ class StreamingDataset(Indexed, IterableDataset):
         positions = self._positions(cursor.position, order.size)
         walk = Walk(order, positions, self.batch_size or 1, worker)
         if not self.stored.needs_fetching:
-            return chain.from_iterable(map(self._read_each, walk.chunks()))
+            return itertools.chain.from_iterable(map(self._read_each, walk.chunks()))
         lookahead = self._lookahead(shuffle)
         chunks = map(self._read_each, walk.prefetched_chunks(self.stored, lookahead))
         is_tight = lookahead < worker.size * walk.batch_size  # Then each chunk is one batch.
         if is_tight and worker.size > 1 and self._block_that_fits(shuffle.lanes):
             reach = partial(self._epochs.reach, self._launched.rank, worker, cursor.epoch)
             return paced(chunks, worker, 2 * lookahead // walk.batch_size, reach)
-        return chain.from_iterable(chunks)
+        return itertools.chain.from_iterable(chunks)
 
     @property
     def num_canonical_nodes(self) -> int:
@@ -352,3 +363,76 @@ def _streams(given: Sequence[Stream] | None, own: Stream) -> list[Stream]:
 
 def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Workers take turns at the rank's `positions`, batch by batch, as a DataLoader asks them."""
+
+    order: EpochOrder | BatchedOrder
+    positions: range
+    batch_size: int
+    worker: Worker
+
+    def chunks(self) -> Iterator[Ints]:
+        """The samples' numbers, some batches at a time."""
+        first, count = 0, max(_FIRST_CHUNK // self.batch_size, 1)
+        while first < len(self._batches):
+            yield self._samples(first, count)
+            first, count = first + count, max(_CHUNK // self.batch_size, 1)
+
+    def prefetched_chunks(self, stored: Samples, lookahead: int) -> Iterator[Ints]:
+        """The same, while the shards needed now and `lookahead` samples later are fetched.
+
+        Only samples still to come are looked at, so a resume fetches no finished shard.
+        """
+        ahead = lookahead // (self.worker.size * self.batch_size)
+        count = max(min(_CHUNK // self.batch_size, ahead // 2), 1)
+        prefetcher = Prefetcher()
+        try:
+            for first in range(0, len(self._batches), count):
+                now, soon = self._samples(first, count), self._samples(first + ahead, count)
+                prefetcher.want(stored.shards_to_fetch(np.concatenate([now, soon])))
+                yield now
+        finally:
+            prefetcher.want([])
+
+    @property
+    def _batches(self) -> range:
+        """Where among the rank's positions each of this worker's batches begins."""
+        starts = range(0, len(self.positions), self.batch_size)
+        return starts[self.worker.number :: self.worker.size]
+
+    def _samples(self, first_batch: int, count: int) -> Ints:
+        batches, positions = self._batches[first_batch : first_batch + count], self.positions
+        starts = np.arange(batches.start, batches.stop, batches.step)
+        steps = np.add.outer(starts, np.arange(self.batch_size))
+        chosen = positions.start + positions.step * steps[steps < len(positions)]
+        # Padding repeats the rank's last sample, whose shard is still at hand.
+        return self.order.samples(chosen - positions.step * (chosen >= self.order.size))
+
+
+def paced(
+    batches: Iterator[Iterable[T]], worker: Worker, lead: int, reach: Callable[[float], float]
+) -> Iterator[T]:
+    """A worker's samples, each batch begun at most `lead` batches after the slowest worker's.
+
+    Otherwise a fast worker evicts shards that a slow one has yet to read, and they come twice.
+    `reach` tells the others which batch this worker reads next, and returns the slowest one's.
+    """
+    is_patient = True
+    try:
+        for number in itertools.count(worker.number, worker.size):
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while is_patient and reach(number) < number - lead:
+                time.sleep(_POLL_SECONDS)
+                # A subclass that drops samples may be ahead of workers that have no work yet.
+                is_patient = time.monotonic() < deadline
+            if (batch := next(batches, None)) is None:
+                return
+            samples = list(batch)
+            reach(number + worker.size)
+            yield from samples
+    finally:
+        with suppress(TrainwrightError):
+            reach(math.inf)

@@ -1,14 +1,21 @@
-"""mosaicml-streaming's functions for compressions, hashes, encodings and sizes."""
+"""mosaicml-streaming's functions for compressions, hashes, encodings, sizes and single shards."""
 
 from __future__ import annotations
 
 import io
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from trainwright.data.formats.compression import Compression, compressions
 from trainwright.data.formats.encodings import encoding_names, get_encoding
+from trainwright.data.formats.index import Entry
+from trainwright.data.samples import Indexed, Samples
+from trainwright.data.shard import Shard
+from trainwright.data.stream import open_shard
 from trainwright.storage.errors import InvalidValueError, require_choice
 from trainwright.storage.hashing import HASHES, digest
+from trainwright.storage.location import Location, normalize
 from trainwright.storage.sizes import parse_bytes, parse_count
 
 
@@ -78,3 +85,24 @@ def number_abbrev_to_int(abbrev_str: int | str) -> int:
 
 def clean_stale_shared_memory() -> None:
     """Does nothing, since nothing here uses shared memory. `trainwright clean` removes others'."""
+
+
+class ShardReader(Indexed):
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(Samples([[shard]]))
+        self.samples = shard.samples
+        self.column_names = list(shard.columns.names)
+        self.column_encodings = list(shard.columns.encodings)
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.get_item, range(self.num_samples))
+
+
+def reader_from_json(
+    dirname: Location, split: str | None, obj: Entry, *, allow_unsafe_types: bool = False
+) -> ShardReader:
+    """The shard that `obj`, an entry of an index's `shards`, describes."""
+    return ShardReader(open_shard(Path(normalize(dirname), split or ""), obj, allow_unsafe_types))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from trainwright.data.indexed import Indexed
-from trainwright.data.samples import Samples
+from trainwright.data.samples import Indexed, Samples
 from trainwright.data.stream import Stream, open_stream
 from trainwright.storage.location import Location
 

@@ -19,7 +19,7 @@ from trainwright.data.formats.index import (
     write_index,
 )
 from trainwright.storage.errors import invalid
-from trainwright.storage.location import Location, normalize
+from trainwright.storage.location import Location, is_web, normalize
 from trainwright.storage.remote import Remote, local_and_remote
 
 Place = Location | tuple[Location, Location]
@@ -98,7 +98,7 @@ def _nearest_copy(index: Place) -> str:
 
 def _bare(place: str) -> str:
     """Without a web address's login and query, which are no part of any folder's name."""
-    if not place.startswith(("http://", "https://")):
+    if not is_web(place):
         return place
     parts = urlsplit(place)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{unquote(parts.path)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 from bisect import bisect_right
@@ -10,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
@@ -126,3 +128,31 @@ def _work_queue(_process: int) -> SimpleQueue[tuple[Prefetcher, Shard]]:
     for _ in range(_THREADS):
         threading.Thread(target=work, name="trainwright-prefetch", daemon=True).start()
     return queue
+
+
+class Indexed:
+    """What every dataset offers for a stored sample by its number."""
+
+    def __init__(self, stored: Samples) -> None:
+        self.stored = stored
+        self.num_samples = stored.count
+
+    @property
+    def size(self) -> int:
+        """How many samples are stored."""
+        return self.num_samples
+
+    def get_item(self, sample_id: int) -> Any:
+        if not 0 <= sample_id < self.num_samples:
+            raise IndexError(f"there is no sample {sample_id} among {self.num_samples}")
+        return self.stored.read(sample_id)
+
+    def __getitem__(self, at: Any) -> Any:
+        """A stored sample; or for a slice, list or array, a list of them."""
+        if type(at) is not int:
+            if isinstance(at, slice):
+                at = range(self.num_samples)[at]
+            if isinstance(at, range | list | tuple) or np.ndim(at):
+                return [Indexed.__getitem__(self, one) for one in at]
+            at = operator.index(at)
+        return self.get_item(at + self.num_samples if -self.num_samples <= at < 0 else at)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import pread
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple
 
 from trainwright.data.formats.compression import Compression
 from trainwright.data.formats.encodings import Sample, foreign
@@ -52,7 +52,7 @@ _CLOCK_TICK_NS = 2 * 10**9  # Of the coarsest file systems.
 _POLL_SECONDS = 0.02
 _SCANS_A_TURNOVER = 8  # So each fetch pays for a look at this many files, however many there are.
 
-MOST_OPEN_SHARDS = 64
+_MOST_OPEN_SHARDS = 64
 
 
 @dataclass(eq=False)
@@ -159,7 +159,7 @@ class Shard:
                     self._replace(file, corrupt(path, problem))
                     continue
             self._file = file
-            count_as_open(self)
+            _count_as_open(self)
             return file
 
     def _find(self, file: FileInfo) -> str | None:
@@ -446,17 +446,13 @@ class Descriptor:
             close(self.number)  # type: ignore[operator]  # Bound early: `os` may be gone at exit.
 
 
-class Holder(Protocol):
-    def close(self) -> None: ...
+_holders: deque[weakref.ref[Shard]] = deque()
 
 
-_holders: deque[weakref.ref[Holder]] = deque()
-
-
-def count_as_open(holder: Holder) -> None:
+def _count_as_open(holder: Shard) -> None:
     """Note that `holder` has opened a file, and close the oldest if the process holds too many."""
     _holders.append(weakref.ref(holder))
     with suppress(IndexError):
-        while len(_holders) > MOST_OPEN_SHARDS:
+        while len(_holders) > _MOST_OPEN_SHARDS:
             if (oldest := _holders.popleft()()) is not None:
                 oldest.close()

@@ -1,8 +1,8 @@
 """Documents -> tokens -> shards.
 
-`splits` decides what is read for which output, `feed` reads it in batches, `encoder`
-tokenizes those on threads, `sinks` cut and write the samples, and `workspace` keeps the unfinished
-dataset out of sight until it is whole.
+`splits` decides what is read for which output, `writing` reads it in batches, `encoder` tokenizes
+those, `sinks` cut and write the samples, and `workspace` keeps the unfinished dataset out of sight
+until it is whole.
 """
 
 from __future__ import annotations

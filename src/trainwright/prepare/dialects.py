@@ -23,7 +23,10 @@ from trainwright.sources.splits import ALL
 from trainwright.storage.location import is_url, local_path
 from trainwright.tokens.tokenizer import load_tokenizer
 
-_FOUNDRY_SPLITS = ("train", "train_small", "val", "val_small", "val_xsmall")
+_FOUNDRY_SPLITS = {
+    "pretrain": ("train", "train_small", "val", "val_small", "val_xsmall"),
+    "finetune": ("train", "validation"),
+}
 _NOT_CAUSAL = ("encoder_decoder", "for_rm", "reward_key", "binary_reward")
 _UNUSED = {
     **dict.fromkeys(
@@ -48,7 +51,9 @@ def recipe_from(args: Namespace) -> tuple[Recipe, list[LeftOut]]:
     fields["task"] = "finetune" if _is_finetuning(args, fields["sources"]) else "pretrain"
     left_out = _without_effect(args)
     if args.dataset:
-        fields |= _convert_dataset_hf(args, fields["sources"])
+        fields["sources"].append(_hub_or_local(args.dataset))
+        if not (args.splits or args.split or args.holdout):
+            fields["splits"] = _FOUNDRY_SPLITS[fields["task"]]
     if args.data_files:
         fields["sources"] = args.data_files
     if args.dataset and fields["task"] == "finetune":
@@ -134,10 +139,8 @@ def _without_effect(args: Namespace) -> list[LeftOut]:
 
 def _convert_finetuning_dataset(args: Namespace) -> dict[str, Any]:
     """It joins a prompt and a response with no template."""
-    has_choice = args.splits or args.split or args.holdout
     is_built_in = _has_preprocessor(args.dataset) and not args.skip_preprocessing
     return {
-        "splits": args.splits if has_choice else ("train", "validation"),
         "preprocess": args.preprocess or (args.dataset if is_built_in else None),
         "prompt_style": args.prompt_style or ("plain" if args.tokenizer else "auto"),
     }
@@ -169,14 +172,10 @@ def _own_eos(args: Namespace, options: dict[str, Any]) -> str | None:
     return text
 
 
-def _convert_dataset_hf(args: Namespace, others: list[str]) -> dict[str, Any]:
-    is_local = os.path.exists(os.path.expanduser(args.dataset)) or re.match(
-        r"[./~]|\w+://", args.dataset
-    )
-    hub_name = "allenai/c4" if args.dataset == "c4" else args.dataset  # It has moved.
-    sources = [*others, args.dataset if is_local else HUB_PREFIX + hub_name]
-    has_choice = args.splits or args.split or args.holdout
-    return {"sources": sources, "splits": args.splits if has_choice else _FOUNDRY_SPLITS}
+def _hub_or_local(dataset: str) -> str:
+    if os.path.exists(os.path.expanduser(dataset)) or re.match(r"[./~]|\w+://", dataset):
+        return dataset
+    return HUB_PREFIX + ("allenai/c4" if dataset == "c4" else dataset)  # It has moved.
 
 
 def _megatron_pair(args: Namespace) -> dict[str, Any]:

@@ -15,26 +15,30 @@ from typing import Any
 import numpy as np
 
 from trainwright.config.schema import Data, Source
-from trainwright.data.formats.index import INDEX, stored_file, write_index
-from trainwright.data.formats.mds import ShardFormat, ShardSeries
+from trainwright.data.formats.mds import ShardSeries
 from trainwright.data.formats.megatron import MegatronWriter, labels_beside
 from trainwright.findings import TrainwrightError
 from trainwright.prepare.encoder import provenance_of
-from trainwright.prepare.feed import is_held_out
 from trainwright.prepare.recipe import Recipe
-from trainwright.prepare.sinks import FULL, Counts, sync_shard
+from trainwright.prepare.sinks import (
+    FULL,
+    Counts,
+    finish_pair,
+    finish_shards,
+    shard_format,
+    sync_shard,
+)
 from trainwright.prepare.splits import Pass, outputs_of
 from trainwright.prepare.workspace import Workspace
-from trainwright.prepare.writing import State
+from trainwright.prepare.writing import State, is_held_out
 from trainwright.sources.left_out import Account, LeftOut
 from trainwright.sources.parts import Download, File, Part, records_of
 from trainwright.sources.records.model import Reading
 from trainwright.sources.splits import VALIDATION
-from trainwright.sources.stored import MDS_SIDE_FILE
 from trainwright.tokens.corpus import Corpus, Rows, wanted_columns
 from trainwright.tokens.encode import Encoder, unmarked
 from trainwright.tokens.example import IGNORE, Tokens
-from trainwright.tokens.provenance import Provenance, file_hash
+from trainwright.tokens.provenance import Provenance
 from trainwright.tokens.tokenizer import load_tokenizer
 
 
@@ -73,9 +77,8 @@ def write_examples(
             if stem:
                 state.files.append(_write_pairs(folder / stem, sequences, made))
             else:
-                (folder / MDS_SIDE_FILE).write_text(made.to_json())
-                files = _write_mds(recipe, folder, {"turns": "json"}, map(_as_turns, sequences))
-                state.files.append([MDS_SIDE_FILE, *files])
+                turns = map(_as_turns, sequences)
+                state.files.append(_write_mds(recipe, folder, {"turns": "json"}, turns, made))
         elif isinstance(store, _Records):
             state.files.append(_write_mds(recipe, folder, store.columns, store.samples(chosen)))
         state.sinks.append({"counts": asdict(counts)})
@@ -158,30 +161,26 @@ def _as_turns(marked: Tokens) -> dict[str, Any]:
 
 
 def _write_mds(
-    recipe: Recipe, folder: Path, columns: Mapping[str, str], samples: Iterable[Mapping[str, Any]]
+    recipe: Recipe,
+    folder: Path,
+    columns: Mapping[str, str],
+    samples: Iterable[Mapping[str, Any]],
+    made: Provenance | None = None,
 ) -> list[str]:
-    layout = ShardFormat(columns, recipe.compression, ["xxh64"], recipe.shard_size)
     with ThreadPoolExecutor(1) as pool:
-        shards = ShardSeries(layout, folder, pool, 1, sync_shard)
+        shards = ShardSeries(shard_format(recipe, columns), folder, pool, 1, sync_shard)
         for sample in samples:
             shards.add(sample)
-        write_index(folder, entries := shards.finish())
-    return [*(stored_file(entry).name for entry in entries), INDEX]
+        return finish_shards(shards, made)
 
 
 def _write_pairs(prefix: Path, sequences: Iterable[Tokens], made: Provenance) -> list[str]:
     """GPT-NeoX's: the tokens, and beside them the same with IGNORE for what is not trained."""
-    prefixes = labels_beside(str(prefix)), str(prefix)
     with (
-        closing(MegatronWriter(prefixes[0], np.int32)) as labels,
-        closing(MegatronWriter(prefixes[1], np.int32)) as tokens,
+        closing(MegatronWriter(labels_beside(str(prefix)), np.int32)) as labels,
+        closing(MegatronWriter(prefix, np.int32)) as tokens,
     ):
         for marked in sequences:
             tokens.write(unmarked(marked))
             labels.write(np.where(marked < 0, IGNORE, marked))
-        tokens.finish()
-        labels.finish()
-    for each in prefixes:
-        hashes = {suffix: file_hash(each + suffix) for suffix in (".bin", ".idx")}
-        Path(f"{each}.meta").write_text(replace(made, xxh64=hashes).to_json())
-    return [Path(each).name + suffix for each in prefixes for suffix in (".bin", ".meta", ".idx")]
+        return [*finish_pair(labels, made), *finish_pair(tokens, made)]

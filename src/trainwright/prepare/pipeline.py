@@ -14,12 +14,19 @@ from pathlib import Path
 from trainwright.findings import Evidence, Finding, Report, TrainwrightError
 from trainwright.findings.notices import note
 from trainwright.findings.text import counted, format_duration, mask_secrets, printable
-from trainwright.prepare.destination import Destination, held, superseded
 from trainwright.prepare.encoder import Encoder, make_encoder
 from trainwright.prepare.recipe import Recipe
 from trainwright.prepare.sinks import shard_format
 from trainwright.prepare.splits import outputs_of, plan_passes
-from trainwright.prepare.workspace import FILES_LOST, CannotResumeError, Workspace, open_workspace
+from trainwright.prepare.workspace import (
+    FILES_LOST,
+    CannotResumeError,
+    Destination,
+    Workspace,
+    held,
+    open_workspace,
+    superseded,
+)
 from trainwright.prepare.writing import State, Writing
 from trainwright.sources.left_out import Account, LeftOut, as_json
 from trainwright.sources.parts import without_query

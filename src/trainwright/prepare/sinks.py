@@ -68,10 +68,10 @@ class Sink(ABC):
         """Release open files."""
 
 
-def shard_format(recipe: Recipe) -> ShardFormat:
-    """The columns are llm-foundry's. The hash lets `verify` see any altered byte."""
-    columns = {"tokens": "ndarray:int32"} if recipe.concat_tokens else {"text": "str"}
-    return ShardFormat(columns, recipe.compression, ["xxh64"], recipe.shard_size)
+def shard_format(recipe: Recipe, columns: Mapping[str, str] | None = None) -> ShardFormat:
+    """The usual columns are llm-foundry's. The hash lets `verify` see any altered byte."""
+    usual = {"tokens": "ndarray:int32"} if recipe.concat_tokens else {"text": "str"}
+    return ShardFormat(columns or usual, recipe.compression, ["xxh64"], recipe.shard_size)
 
 
 class MdsSink(Sink):
@@ -87,7 +87,7 @@ class MdsSink(Sink):
         saved: Mapping[str, Any],
     ) -> None:
         super().__init__(limit, saved)
-        self._recipe, self._folder, self._provenance = recipe, folder, provenance
+        self._recipe, self._provenance = recipe, provenance
         self._shards = _resumed_shards(shard_format(recipe), folder, pool, saved.get("shards", {}))
         self._unused = bytearray(saved.get("unused", b""))
         self._is_dropping_document = saved.get("is_dropping_document", False)
@@ -145,12 +145,16 @@ class MdsSink(Sink):
         }
 
     def finish(self) -> list[str]:
-        write_index(self._folder, entries := self._shards.finish())
-        names = [stored_file(entry).name for entry in entries]
-        if self._provenance:
-            (self._folder / MDS_SIDE_FILE).write_text(self._provenance.to_json())
-            names.append(MDS_SIDE_FILE)
-        return [*names, INDEX]
+        return finish_shards(self._shards, self._provenance)
+
+
+def finish_shards(shards: ShardSeries, provenance: Provenance | None) -> list[str]:
+    write_index(shards.folder, entries := shards.finish())
+    names = [stored_file(entry).name for entry in entries]
+    if provenance:
+        (shards.folder / MDS_SIDE_FILE).write_text(provenance.to_json())
+        names.append(MDS_SIDE_FILE)
+    return [*names, INDEX]
 
 
 def _resumed_shards(
@@ -177,7 +181,7 @@ class MegatronSink(Sink):
         self, prefix: Path, provenance: Provenance, limit: int | None, saved: Mapping[str, Any]
     ) -> None:
         super().__init__(limit, saved)
-        self._prefix, self._provenance = prefix, provenance
+        self._provenance = provenance
         written = self.counts.samples, self.counts.tokens
         try:
             self._writer = MegatronWriter(prefix, token_dtype(provenance.vocab_size), written)
@@ -195,10 +199,14 @@ class MegatronSink(Sink):
         return {"counts": asdict(self.counts)}
 
     def finish(self) -> list[str]:
-        self._writer.write_index()
-        hashes = {suffix: file_hash(f"{self._prefix}{suffix}") for suffix in (".bin", ".idx")}
-        Path(f"{self._prefix}.meta").write_text(replace(self._provenance, xxh64=hashes).to_json())
-        return [self._prefix.name + suffix for suffix in (".bin", ".meta", ".idx")]
+        return finish_pair(self._writer, self._provenance)
 
     def close(self) -> None:
         self._writer.close()
+
+
+def finish_pair(writer: MegatronWriter, provenance: Provenance) -> list[str]:
+    writer.write_index()
+    hashes = {suffix: file_hash(writer.prefix + suffix) for suffix in (".bin", ".idx")}
+    Path(f"{writer.prefix}.meta").write_text(replace(provenance, xxh64=hashes).to_json())
+    return [Path(writer.prefix).name + suffix for suffix in (".bin", ".meta", ".idx")]

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainwright.findings import TrainwrightError
-from trainwright.findings.errors import from_os_error, missing_file
+from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_list
 from trainwright.sources.left_out import LeftOut
+from trainwright.storage.files import explained
 
 #: Before a source, it rules out that a path is meant.
 HUB_PREFIX = "hf:"
@@ -74,10 +75,8 @@ def sifted(names: Iterable[str], folder: str) -> Iterator[str | LeftOut]:
 
 def find_files(path: str) -> list[str | LeftOut]:
     """In the order of their names. A folder gives the files of known formats, at any depth."""
-    try:
+    with explained("read", path):
         found = list(_in_folder(path) if os.path.isdir(path) else _matching(path))
-    except OSError as error:
-        raise from_os_error(error, "read") from error
     if not (files := sorted(file for file in found if isinstance(file, str))):
         raise _no_files(path)
     return [*files, *(entry for entry in found if isinstance(entry, LeftOut))]

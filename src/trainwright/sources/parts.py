@@ -17,6 +17,7 @@ from trainwright.sources.records.model import BadRecord, Passage, Reading, Recor
 from trainwright.sources.records.reader import Item, reported, scan
 from trainwright.storage.files import scratch_folder
 from trainwright.storage.hashing import fingerprint
+from trainwright.storage.location import is_web
 from trainwright.storage.remote import Remote
 
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)\b", re.I)
@@ -112,7 +113,7 @@ class Download:
 
 def without_query(url: str) -> str:
     """In a bucket, a `?` is a part of the name."""
-    return re.split("[?#]", url)[0] if url.startswith(("http://", "https://")) else url
+    return re.split("[?#]", url)[0] if is_web(url) else url
 
 
 def first_bytes(remote: Remote) -> bytes | None:

@@ -24,12 +24,12 @@ from trainwright.sources.left_out import LeftOut
 from trainwright.sources.parts import Download, File, Part, first_bytes, without_query
 from trainwright.sources.splits import SPLITS, TRAIN, canonical, training_splits
 from trainwright.sources.stored import stored_format
-from trainwright.storage.location import Location, expanded, is_url
+from trainwright.storage.hub import is_hub_name
+from trainwright.storage.location import Location, expanded, is_url, is_web
 from trainwright.storage.remote import Remote
 
 Kind = Literal["mds", "megatron", "files", "datasets"]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SUFFIXES = ("jsonl", "json", "csv", "parquet")
 
 
@@ -112,8 +112,7 @@ def _remote_files(remote: Remote, asked: Sequence[str]) -> Files:
     address = without_query(remote.url).rstrip("/")
     names: list[str] = []
     if not format_of(address):
-        is_web = address.startswith(("http://", "https://"))
-        names = list(_guessed(remote, asked)) if is_web else remote.below()
+        names = list(_guessed(remote, asked)) if is_web(address) else remote.below()
     if not names:
         return Files({os.path.basename(address): Download(remote)})
     found = list(sifted(names, address))
@@ -132,7 +131,7 @@ def _is_on_hub(name: str) -> bool:
     if os.path.exists(name) or is_url(name):
         return False
     is_like_path = glob.has_magic(name) or format_of(name) or os.path.isdir(os.path.dirname(name))
-    return name.startswith(HUB_PREFIX) or (bool(_HUB_NAME.fullmatch(name)) and not is_like_path)
+    return name.startswith(HUB_PREFIX) or ("/" in name and is_hub_name(name) and not is_like_path)
 
 
 def _declares_subsets(folder: str, subset: str) -> bool:

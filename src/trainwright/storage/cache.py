@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 import tempfile
@@ -12,18 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainwright.storage.files import PARTIAL, explained, locked, scratch_folder
+from trainwright.storage.hashing import fingerprint
 
 _UNUSED_SECONDS = 7 * 24 * 3600
 
 
-def digest(value: object, length: int = 16) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
-
-
 def cached(name: object, version: object, make: Callable[[Path], None]) -> Path:
     """The folder that `make` fills, once. It replaces those of other versions of `name`."""
-    root, key = _root(), digest(name)
-    entry = root / f"{key}-{digest(version)}"
+    root, key = _root(), fingerprint(name)
+    entry = root / f"{key}-{fingerprint(version)}"
     with explained("write to", root), locked(root / f"{key}.lock"):
         if not entry.is_dir():
             for old in root.glob("*-*"):

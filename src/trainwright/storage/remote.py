@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import random
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
 from trainwright.findings import TrainwrightError
-from trainwright.storage import throttling
+from trainwright.storage import stores
 from trainwright.storage.errors import CorruptDataError, MissingDataError, invalid, missing, shown
 from trainwright.storage.files import write_atomically
+from trainwright.storage.lease import BEAT_S, beating, holder_name, is_dead
 from trainwright.storage.location import Location, is_url, is_web, normalize
-from trainwright.storage.stores import Store, forget_credentials, store_for
+from trainwright.storage.stores import Store, forget_credentials, http_status, store_for
 
 T = TypeVar("T")
 
@@ -27,6 +31,8 @@ _ABOUT_KEYS = re.compile(r"Credential|Authentication|Profile|Token|Refresh|\b400
 _NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _jitter = random.SystemRandom()  # The job's own seeded generator must not move.
 _hosts_heard: set[str] = set()
+
+_STORE_BEAT_S = 5 * BEAT_S
 
 
 class UnreachableError(TrainwrightError, ConnectionError):
@@ -141,10 +147,10 @@ class Remote:
                 return attempt()
             except (_ConnectionFailedError, _NoCredentialsError, CorruptDataError) as error:
                 is_outage = isinstance(error, UnreachableError) and self.has_answered
-                patience = throttling.PAUSES if is_outage and self._host and self.retries else 0
+                patience = stores.PAUSES if is_outage and self._host and self.retries else 0
                 if failures >= max(self.retries, patience):
                     raise
-            pause = min(throttling.FIRST_PAUSE * 2**failures, throttling.LONGEST_PAUSE)
+            pause = min(stores.FIRST_PAUSE * 2**failures, stores.LONGEST_PAUSE)
             time.sleep(pause * _jitter.uniform(0.75, 1.25))
             failures += 1
 
@@ -159,7 +165,7 @@ class Remote:
             raise self._explain(error, getattr(store, "why_anonymous", None)) from None
 
     def _explain(self, error: BaseException, why_anonymous: str | None) -> TrainwrightError:
-        status, reason = throttling.http_status(error), shown(" ".join(str(error).split()))[:300]
+        status, reason = http_status(error), shown(" ".join(str(error).split()))[:300]
         is_about_keys = _is_about_keys(error)
         if status in (401, 403) or isinstance(error, PermissionError) or is_about_keys:
             forget_credentials()
@@ -172,7 +178,7 @@ class Remote:
             )
         if status == 404 or isinstance(error, _NO_SUCH_FILE):
             return missing(self, "check the path and the split, and that the upload has finished")
-        if status in throttling.BUSY:
+        if status in stores.BUSY:
             return UnreachableError(
                 f"the server of {self} stays busy or broken: {reason}",
                 cause="remote-unreachable",
@@ -189,3 +195,41 @@ def _is_about_keys(error: BaseException) -> bool:
     """S3 answers an expired token with 400, and only its code tells; to HEAD it sends no code."""
     kinds = f"{type(error).__name__} {' '.join(_S3_CODE.findall(str(error)))}"
     return _ABOUT_KEYS.search(kinds) is not None
+
+
+@contextmanager
+def leased_in_store(file: Remote) -> Iterator[None]:
+    """A file that names its holder, who keeps changing it. Raises BlockingIOError if another does.
+
+    Stores share no atomic way to take one, so two who come at the same instant may both get it.
+    """
+    own = holder_name(os.getpid())
+    taken = BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+    if (other := _holder(file)) and not is_dead(other, partial(_read, file), pause=BEAT_S):
+        raise taken
+    _write(file, own)
+    if _holder(file) != own:
+        raise taken
+    hasty = replace(file, retries=0, timeout=_STORE_BEAT_S)
+    try:
+        with beating(partial(_write, hasty, own), _STORE_BEAT_S):
+            yield
+    finally:
+        with suppress(TrainwrightError):
+            hasty.delete()
+
+
+def _read(file: Remote) -> bytes:
+    with suppress(FileNotFoundError):
+        return file.read(b"".join)
+    return b""
+
+
+def _holder(file: Remote) -> str:
+    return _read(file).decode(errors="replace").partition(" ")[0]
+
+
+def _write(file: Remote, holder: str) -> None:
+    with tempfile.NamedTemporaryFile("w") as draft:
+        print(holder, os.urandom(8).hex(), file=draft, flush=True)
+        file.upload(Path(draft.name))

@@ -22,9 +22,8 @@ from trainwright.findings.errors import from_os_error
 from trainwright.findings.notices import note
 from trainwright.host.cgroup import read_cgroup
 from trainwright.launch.job import Job, Layout, Outcome, Supervision
-from trainwright.storage.claim import leased_in_store
 from trainwright.storage.files import explained, locked
-from trainwright.storage.remote import Remote
+from trainwright.storage.remote import Remote, leased_in_store
 
 RESOLVED_CONFIG = "run-config.json"
 NEEDS_GPU = "TRAINWRIGHT_NEEDS_GPU"  # Tells a rank that the CPU will not do.

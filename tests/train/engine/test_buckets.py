@@ -18,9 +18,9 @@ from trainwright.checkpoints.bucket import prune, whole_checkpoints
 from trainwright.cli.main import main
 from trainwright.findings import TrainwrightError
 from trainwright.models.pretrained import load_pretrained
-from trainwright.storage import lease, throttling
-from trainwright.storage.clouds import S3
+from trainwright.storage import lease, stores
 from trainwright.storage.remote import Remote
+from trainwright.storage.stores import S3
 from trainwright.train.supervise import claimed
 
 STEPS = {"duration": "6 steps", "checkpoints": {"every": "2 steps"}, "export": {}}
@@ -64,7 +64,7 @@ def lose_the_store():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         os.environ["S3_ENDPOINT_URL"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
-    throttling.FIRST_PAUSE, throttling.PAUSES = 0, 2
+    stores.FIRST_PAUSE, stores.PAUSES = 0, 2
 
 
 def after_uploading(suffix, fault, rank):

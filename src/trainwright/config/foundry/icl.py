@@ -6,16 +6,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from trainwright.config.codec import Invalid, decode
 from trainwright.config.documents import read_document
 from trainwright.config.foundry.variables import combine
 from trainwright.config.keys import Ledger
-from trainwright.config.schema import Count, Rule, Whole
+from trainwright.config.schema import Beta, Count, Whole
 from trainwright.storage.errors import invalid
-
-Baseline = Annotated[float, Rule("a number from 0 to below 1", lambda value: 0 <= value < 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +52,7 @@ class Task:
 class Benchmark:
     name: str
     num_fewshot: Whole
-    random_baseline: Baseline = 0.0
+    random_baseline: Beta = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,13 +13,13 @@ from trainwright.config.schema import (
     Boundary,
     Count,
     Data,
-    Duration,
     NonNegative,
     Positive,
     Source,
     Whole,
 )
 from trainwright.storage.location import is_url
+from trainwright.storage.sizes import parse_count
 
 _TASKS = {"text": "pretrain", "finetuning": "finetune"}
 _DEFAULT_SHUFFLE_SEED = 9176
@@ -49,8 +49,12 @@ def read_data(root: Keys, seq_len: int, *, isolates: bool) -> Data:
             "evaluation takes its samples in order, and treats them as training does",
             even_if_used=True,
         )
-    batches = root.take("train_subset_num_batches", int, -1)
-    return replace(data, eval=tuple(held_out), epoch_batches=batches if batches > 0 else None)
+    return replace(data, eval=tuple(held_out), epoch_batches=take_subset(root, "train", 1))
+
+
+def take_subset(keys: Keys, of: str, batch_size: int) -> int | None:
+    """The samples in so many batches. None means all."""
+    return max(keys.take(f"{of}_subset_num_batches", int, -1), 0) * batch_size or None
 
 
 def _read_boundary(keys: Keys) -> Boundary:
@@ -188,7 +192,7 @@ def _take_count(keys: Keys, name: str) -> int | None:
     if (text := keys.take(name, str)) is None:
         return None
     try:
-        return int(Duration.parse(f"{text} samples").amount)
+        return parse_count(name, text)
     except ValueError:
         keys.refuse(name, f"must be a count such as 5000 or 100k, not {text}")
         return None

@@ -1,4 +1,4 @@
-"""The top level of an llm-foundry config: batch, precision, FSDP, saving and logging."""
+"""The top level of an llm-foundry config: batch, optimizer, schedule, FSDP, saving and logging."""
 
 from __future__ import annotations
 
@@ -8,19 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from trainwright.config.codec import field_kinds
-from trainwright.config.foundry.loaders import read_data
+from trainwright.config.codec import field_kinds, quote
+from trainwright.config.foundry.loaders import read_data, take_subset
 from trainwright.config.foundry.model import read_model, read_tokenizer, uses_sequence_id
-from trainwright.config.foundry.optimization import (
-    read_optimizer,
-    read_schedule,
-    take_interval,
-    take_time,
-)
-from trainwright.config.keys import Keys
+from trainwright.config.keys import KERNEL, Keys
 from trainwright.config.locations import Site, only_weights
 from trainwright.config.schema import (
     Batch,
+    Beta,
     Checkpoints,
     Config,
     Count,
@@ -29,8 +24,15 @@ from trainwright.config.schema import (
     Evaluation,
     Export,
     Log,
+    NonNegative,
+    Optimizer,
     Parallel,
+    ParameterGroup,
+    Positive,
     Precision,
+    Regex,
+    Schedule,
+    Unit,
     Whole,
 )
 
@@ -55,6 +57,29 @@ _STRATEGIES = {
     "NO_SHARD": Parallel(),
 }
 
+# With llm-foundry's defaults, and its own meaning of weight decay.
+_OPTIMIZERS = {
+    "decoupled_adamw": Optimizer(name="adamw", lr=1e-3, betas=(0.9, 0.95), weight_decay=1e-5),
+    "decoupled_lionw": Optimizer(name="lion", lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0),
+}
+_OPTIMIZERS["adamw8bit"] = replace(_OPTIMIZERS["decoupled_adamw"], name="adamw8bit")  # Our own.
+_SCHEDULES = {
+    "cosine_with_warmup": "cosine",
+    "linear_decay_with_warmup": "linear",
+    "constant_with_warmup": "constant",
+    "inv_sqrt_with_warmup": "inv_sqrt",
+}
+
+_UNITS: dict[str, Unit] = {
+    "ba": "steps",
+    "ep": "epochs",
+    "sp": "samples",
+    "tok": "tokens",
+    "dur": "fraction",
+    "": "epochs",
+}
+_TIME = re.compile(r"((?:\d[\d_]*)?\.?\d+(?:e\+?-?\d{1,2})?) ?(ba|ep|sp|tok|dur|)")
+
 
 def translate(keys: Keys, file: str, site: Site) -> Config:
     """`file` is the config's path."""
@@ -72,9 +97,9 @@ def translate(keys: Keys, file: str, site: Site) -> Config:
     with deciding("duration"):
         duration = _read_duration(keys)
     with deciding("optimizer"):
-        optimizer = read_optimizer(keys)
+        optimizer = _read_optimizer(keys)
     with deciding("schedule"):
-        schedule = read_schedule(keys)
+        schedule = _read_schedule(keys)
     name = keys.take("run_name", str) or site.run_name or Path(file).stem
     folder = _take_folder(keys, name, out)
     if out:
@@ -141,7 +166,7 @@ def _read_batch(keys: Keys) -> Batch:
 
 
 def _read_duration(keys: Keys) -> Duration:
-    duration = take_time(keys, "max_duration")
+    duration = _take_time(keys, "max_duration")
     if duration.unit == "fraction" or not duration.amount:
         keys.refuse("max_duration", "must be a number above 0 of ba, ep, sp or tok", "")
     return duration
@@ -203,15 +228,13 @@ def take_benchmarks(keys: Keys) -> tuple[Any, Any]:
 
 def _read_evaluation(keys: Keys, batch_size: int) -> Evaluation:
     tasks, gauntlet = take_benchmarks(keys)
-    icl_batches = keys.take("icl_subset_num_batches", int, -1)
-    batches = keys.take("eval_subset_num_batches", int, -1)
     return Evaluation(
-        every=take_interval(keys, "eval_interval", "1ep"),
+        every=_take_interval(keys, "eval_interval", "1ep"),
         first=keys.take("eval_first", bool, False),
-        samples=batches * batch_size if batches > 0 else None,
+        samples=take_subset(keys, "eval", batch_size),
         icl_tasks=tasks,
         gauntlet=gauntlet,
-        icl_samples=icl_batches * batch_size if icl_batches > 0 else None,
+        icl_samples=take_subset(keys, "icl", batch_size),
         icl_seq_len=keys.take("icl_seq_len", Count),
     )
 
@@ -224,7 +247,7 @@ def _read_checkpoints(keys: Keys, *, is_wanted: bool) -> Checkpoints:
     for name, as_we_do in (("autoresume", True), ("save_overwrite", False)):
         if keys.take(name, bool, as_we_do) != as_we_do:
             keys.ignore(name, "a run always resumes from its own folder", even_if_used=True)
-    every = take_interval(keys, "save_interval", "1000ba")
+    every = _take_interval(keys, "save_interval", "1000ba")
     keep = keys.take("save_num_checkpoints_to_keep", int, -1 if "save_folder" in keys else 2)
     return Checkpoints(
         every=every if is_wanted or "save_interval" in keys else None,
@@ -323,3 +346,105 @@ def _read_the_rest(keys: Keys) -> None:
         "data_local data_remote global_seed tokenizer_name model_name",
         "nothing refers to this variable",
     )
+
+
+def _read_optimizer(root: Keys) -> Optimizer:
+    keys = root.section("optimizer")
+    keys.need("name", str, "")
+    defaults: Optimizer = keys.choose("name", _OPTIMIZERS, "decoupled_adamw", "optimizer")
+    lr = keys.take("lr", Positive, defaults.lr)
+    decay = keys.take("weight_decay", NonNegative, defaults.weight_decay)
+    keys.unsupported("amsgrad", "AMSGrad")
+    optimizer = replace(
+        defaults,
+        lr=lr,
+        betas=keys.take("betas", tuple[Beta, Beta], defaults.betas),
+        eps=keys.take("eps", NonNegative, defaults.eps),
+        weight_decay=_as_torch_counts(decay, lr),
+        decay="all",
+        clip=_read_clipping(root),
+        groups=tuple(_read_group(group, lr, decay) for group in keys.sections("param_groups")),
+    )
+    if keys.is_refused("name"):
+        keys.abandon("belongs to an optimizer that is not supported")
+    return optimizer
+
+
+def _read_schedule(root: Keys) -> Schedule:
+    keys = root.section("scheduler")
+    keys.need("name", str, "")
+    name = keys.choose("name", _SCHEDULES, "cosine_with_warmup", "scheduler")
+    keys.ignore("scale_warmup", "it only acts with a schedule ratio, which llm-foundry never sets")
+    schedule = Schedule(
+        name=name,
+        warmup=_take_time(keys, "t_warmup"),
+        warmup_from=0,
+        until=_take_time(keys, "t_max", "1dur"),
+    )
+    if keys.is_refused("name"):
+        keys.abandon("belongs to a scheduler that is not supported")
+    if name == "constant":
+        return replace(schedule, start=keys.take("alpha", NonNegative, 1.0))
+    if name == "inv_sqrt":
+        return replace(
+            schedule,
+            timescale=_take_time(keys, "t_scale"),
+            cooldown=_take_time(keys, "t_cooldown"),
+            limit=keys.take("alpha_f_decay", NonNegative, 0.0),
+            final=keys.take("alpha_f_cooldown", NonNegative, 0.0),
+        )
+    start = keys.take("alpha_i", NonNegative, 1.0) if name == "linear" else 1.0
+    return replace(schedule, start=start, final=keys.take("alpha_f", NonNegative, 0.0))
+
+
+def _as_torch_counts(decay: float, lr: float) -> float:
+    """Composer shrinks a weight by `decay` at the peak rate, and torch by `lr * decay`."""
+    return float(f"{decay / lr:.12g}") if lr else 0.0
+
+
+def _read_group(keys: Keys, lr: float, decay: float) -> ParameterGroup:
+    lr = keys.take("lr", NonNegative, lr)
+    return ParameterGroup(
+        match=keys.need("param_str_match", Regex, ""),
+        lr=lr,
+        weight_decay=_as_torch_counts(keys.take("weight_decay", NonNegative, decay), lr),
+    )
+
+
+def _read_clipping(root: Keys) -> float | None:
+    algorithms = root.section("algorithms")
+    algorithms.ignore("fused_layernorm low_precision_layernorm", KERNEL)
+    algorithms.forbid("alibi gated_linear_units", "rewrites the model")
+    keys = algorithms.section("gradient_clipping")
+    if not keys.tree:
+        return None
+    keys.choose("clipping_type", ["norm"], "norm", "clipping")
+    threshold: float = keys.need("clipping_threshold", Positive, 1.0)
+    return threshold
+
+
+def _take_time(keys: Keys, name: str, default: str | None = None) -> Duration:
+    """The key is needed unless it has a `default`."""
+    stand_in = default or "1ba"
+    text = keys.take(name, str, default) if default else keys.need(name, str, stand_in)
+    if (time := _parse_time(text)) is None:
+        keys.refuse(
+            name,
+            f"must be a whole number of ba, ep, sp or tok, or a share in dur, not {quote(text)}",
+            "write it as in 100ba (steps), 2ep (epochs) or 0.02dur (of the run)",
+        )
+    return time or _parse_time(stand_in) or Duration(1, "steps")
+
+
+def _take_interval(keys: Keys, name: str, default: str) -> Duration | None:
+    """As `_take_time`, where 0 means never."""
+    time = _take_time(keys, name, default)
+    return time if time.amount else None
+
+
+def _parse_time(text: str) -> Duration | None:
+    if match := _TIME.fullmatch(text.strip()):
+        amount, unit = float(match[1].replace("_", "")), _UNITS[match[2]]
+        if unit == "fraction" or amount.is_integer():
+            return Duration(amount, unit)
+    return None

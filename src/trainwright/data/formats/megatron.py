@@ -156,11 +156,11 @@ class MegatronWriter:
         dtype: DTypeLike,
         resume_from: tuple[int, int] = (0, 0),
     ) -> None:
-        self._prefix, self._dtype = str(local_path(prefix, "a Megatron prefix")), np.dtype(dtype)
+        self.prefix, self._dtype = str(local_path(prefix, "a Megatron prefix")), np.dtype(dtype)
         self._documents, self._tokens = resume_from
-        Path(f"{self._prefix}.idx").unlink(missing_ok=True)
-        self._data = _reopen(f"{self._prefix}.bin", self._tokens * self._dtype.itemsize)
-        self._ends = _reopen(f"{self._prefix}.ends", self._documents * _OFFSET.itemsize)
+        Path(f"{self.prefix}.idx").unlink(missing_ok=True)
+        self._data = _reopen(f"{self.prefix}.bin", self._tokens * self._dtype.itemsize)
+        self._ends = _reopen(f"{self.prefix}.ends", self._documents * _OFFSET.itemsize)
 
     def write(self, tokens: NDArray[Any], ends_document: bool = True) -> None:
         """Add a document, or a part of one."""
@@ -185,12 +185,12 @@ class MegatronWriter:
         """Make the pair readable, and stay able to resume."""
         self.checkpoint()
         count = self._documents
-        with open(f"{self._prefix}.idx.partial", "wb") as index:
+        with open(f"{self.prefix}.idx.partial", "wb") as index:
             index.write(_HEADER.pack(_MAGIC, _VERSION, _CODES[self._dtype], count, count + 1))
             for starts, ends in self._spans():
                 if (ends - starts).max() > np.iinfo(_LENGTH).max:
                     raise TrainwrightError(
-                        f"a document for {self._prefix}.bin has 2^31 tokens or more",
+                        f"a document for {self.prefix}.bin has 2^31 tokens or more",
                         cause="input-invalid",
                         fix="split it into several documents",
                     )
@@ -201,7 +201,7 @@ class MegatronWriter:
                 stop = min(start + _BLOCK, count + 1)
                 index.write(np.arange(start, stop, dtype=_OFFSET).tobytes())
             sync(index)
-        os.replace(index.name, f"{self._prefix}.idx")
+        os.replace(index.name, f"{self.prefix}.idx")
 
     def close(self) -> None:
         self._data.close()

@@ -20,7 +20,7 @@ from trainwright.sources.records.model import (
     overridden_values,
     undecodable,
 )
-from trainwright.sources.records.streams import lines
+from trainwright.sources.records.text import lines
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\uffff"

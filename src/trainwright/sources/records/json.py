@@ -22,7 +22,7 @@ from trainwright.sources.records.model import (
     too_long,
     undecodable,
 )
-from trainwright.sources.records.streams import lines
+from trainwright.sources.records.text import lines
 
 _BLOCK = 1 << 20
 # Joined files keep their byte-order marks, and DOS ends a file with Ctrl-Z.

@@ -1,28 +1,35 @@
-"""Tell a file's format, open it or its archive's members, and hand each to its format's reader."""
+"""Unpack a file, tell its format, and hand it or its archive's members to that format's reader.
+
+Compression is told by content, not by name.
+"""
 
 from __future__ import annotations
 
+import bz2
+import gzip
 import io
 import lzma
 import os
 import re
+import shutil
 import stat
 import tarfile
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, NamedTuple, TextIO
+from itertools import chain
+from typing import IO, Any, NamedTuple, TextIO
 
 from trainwright.findings.errors import from_os_error
 from trainwright.sources.files import format_of, is_clutter, is_litter
 from trainwright.sources.left_out import LeftOut
-from trainwright.sources.records import columnar, streams
+from trainwright.sources.records import columnar
 from trainwright.sources.records.csv import read_csv
 from trainwright.sources.records.json import read_json
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, unreadable
-from trainwright.sources.records.streams import forward_only, seekable
 from trainwright.sources.records.text import read_text
 from trainwright.storage.decoding import encoding_of
 
@@ -40,10 +47,14 @@ _BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 _MOST_PADDING = 1 << 17  # tar pads to 10 KiB. Far more is a download that never filled its file.
 
+_BLOCK = 1 << 16
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+
 
 def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iterator[Item]:
     """What one file holds, bad records included, and the account of what is passed over."""
-    head, stream = streams.decompressed(stream)
+    head, stream = _decompressed(stream)
     claimed = format_of(file)
     if head.startswith(b"version https://git-lfs"):
         raise unreadable(file, "is a Git LFS pointer, not the data", "run `git lfs pull`")
@@ -52,14 +63,14 @@ def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iter
             raise unreadable(file, "is an office document", "save it as CSV or as plain text")
         if depth == _DEEPEST_ARCHIVE:
             raise unreadable(file, "is an archive in an archive in an archive", "unpack it first")
-        members = unzipped(stream, file) if is_zip else untarred(stream)
+        members = _unzipped(stream, file) if is_zip else _untarred(stream)
         for member in members:
             yield from _scan_member(member, file, reading, depth + 1)
     elif claimed == "parquet" or head.startswith(b"PAR1\x15"):
-        with streams.seekable(stream) as table:
+        with _seekable(stream) as table:
             yield from columnar.read_parquet(table, file, reading)
     elif claimed == "arrow":
-        with streams.seekable(stream) as table:
+        with _seekable(stream) as table:
             yield from columnar.read_arrow(table, file, reading, head)
     elif claimed in ("zip", "tar"):
         raise unreadable(file, f"is not the {claimed} archive that its name says", "fetch it again")
@@ -121,7 +132,7 @@ class Member(NamedTuple):
     open: Callable[[], IO[bytes]] | None
 
 
-def unzipped(stream: IO[bytes], file: str) -> Iterator[Member]:
+def _unzipped(stream: IO[bytes], file: str) -> Iterator[Member]:
     def content(entry: zipfile.ZipInfo) -> IO[bytes]:
         try:
             return archive.open(entry)
@@ -131,16 +142,16 @@ def unzipped(stream: IO[bytes], file: str) -> Iterator[Member]:
             name = f"{file}/{entry.filename}"
             raise unreadable(name, problem, "unpack the archive first") from error
 
-    with seekable(stream) as whole, zipfile.ZipFile(whole) as archive:
+    with _seekable(stream) as whole, zipfile.ZipFile(whole) as archive:
         for entry in sorted(archive.infolist(), key=lambda entry: entry.filename):
             if not entry.filename.endswith("/"):
                 is_link = stat.S_ISLNK(entry.external_attr >> 16)
                 yield Member(entry.filename, None if is_link else partial(content, entry))
 
 
-def untarred(stream: IO[bytes]) -> Iterator[Member]:
+def _untarred(stream: IO[bytes]) -> Iterator[Member]:
     def content(entry: tarfile.TarInfo) -> IO[bytes]:
-        return forward_only(tape.extractfile(entry))  # type: ignore[arg-type]
+        return _forward_only(tape.extractfile(entry))  # type: ignore[arg-type]
 
     with tarfile.open(fileobj=stream, mode="r:" if stream.seekable() else "r|") as tape:
         while entry := tape.next():
@@ -152,3 +163,96 @@ def untarred(stream: IO[bytes]) -> Iterator[Member]:
         rest = tape.fileobj.read(_MOST_PADDING + 1)
         if any(rest) or not tarfile.BLOCKSIZE <= len(rest) <= _MOST_PADDING:
             raise tarfile.ReadError(f"neither a member nor the end is at byte {tape.offset:,}")
+
+
+class _Chunks(io.RawIOBase):
+    """An iterator of bytes as a file."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._unread = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._unread:
+            if (chunk := next(self._chunks, None)) is None:
+                return 0
+            self._unread = memoryview(chunk)
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
+        return size
+
+
+def _joined(chunks: Iterable[bytes]) -> IO[bytes]:
+    return io.BufferedReader(_Chunks(chunks), _BLOCK)
+
+
+def _peek(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
+    """The first bytes, and a stream that still begins with them. Pipes cannot rewind."""
+    head = stream.read(_BLOCK)
+    if isinstance(stream, io.BufferedReader) and stream.seekable():
+        stream.seek(0)
+        return head, stream
+    return head, _forward_only(stream, head)
+
+
+def _forward_only(stream: IO[bytes], head: bytes = b"") -> IO[bytes]:
+    """`head`, then the rest of `stream`, as a file that does not claim that it can seek."""
+    return _joined(chain([head], iter(partial(stream.read, _BLOCK), b"")))
+
+
+@contextmanager
+def _seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    if stream.seekable():
+        yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _decompressed(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
+    """As `_peek`, for the content of a stream that may be compressed."""
+    head, stream = _peek(stream)
+    if head.startswith(b"\x1f\x8b"):
+        return _peek(gzip.GzipFile(fileobj=stream))  # type: ignore[arg-type]
+    if _ZSTD.match(head):
+        return _peek(_joined(_unzstd(stream)))
+    if _BZIP2.match(head):
+        return _peek(_joined(_unpacked(stream, bz2.BZ2Decompressor)))
+    if head.startswith(b"\xfd7zXZ\0"):
+        return _peek(_joined(_unpacked(stream, lzma.LZMADecompressor)))
+    return head, stream
+
+
+def _unpacked(stream: IO[bytes], new_frame: Callable[[], Any]) -> Iterator[bytes]:
+    """`BZ2File` and `LZMAFile` take a damaged frame, unless it is the first, for the end."""
+    frame = None
+    while data := stream.read(_BLOCK):
+        while data := data if frame else data.lstrip(b"\0"):
+            frame = frame or new_frame()
+            yield frame.decompress(data, _BLOCK)
+            while not (frame.eof or frame.needs_input):
+                yield frame.decompress(b"", _BLOCK)
+            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError("it ends in the middle of a frame")
+
+
+def _unzstd(stream: IO[bytes]) -> Iterator[bytes]:
+    """zstandard's own reader takes a truncated file for a short one."""
+    import zstandard
+
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame = None
+    # Small reads bound the memory: a byte of input can give 32 KiB.
+    while data := stream.read(1 << 12):
+        while data:
+            frame = frame or decompressor.decompressobj()
+            yield frame.decompress(data)
+            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError("it ends in the middle of a zstd frame")

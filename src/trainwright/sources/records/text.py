@@ -16,7 +16,6 @@ from trainwright.sources.records.model import (
     too_long,
     undecodable,
 )
-from trainwright.sources.records.streams import lines
 
 PASSAGE = 1 << 14
 _LONGEST_PASSAGE = 1 << 20
@@ -80,3 +79,10 @@ def _paragraphs(numbered: Iterable[tuple[int, str]], file: str) -> Iterator[tupl
         if len(paragraph) > LONGEST_RECORD:
             raise too_long(file, first)
     yield first, paragraph
+
+
+def lines(text: TextIO, file: str, first: int = 1) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, LONGEST_RECORD + 1), ""), first):
+        if len(line) > LONGEST_RECORD:
+            raise too_long(file, number)
+        yield line
