@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
@@ -42,7 +42,7 @@ class _WrongKind(Invalid):
     def __init__(self, kind: Any, value: Any, key: str) -> None:
         choices = [choice for member in _members(kind) for choice in _choices(member)]
         hint = did_you_mean(value, choices) if isinstance(value, str) else ""
-        super().__init__({key: f"must be {describe(kind)}, not {quote(value)}{hint}"})
+        super().__init__({key: f"must be {_describe(kind)}, not {quote(value)}{hint}"})
 
 
 def decode(kind: Any, value: Any, key: str = "") -> Any:
@@ -95,7 +95,7 @@ def longhand(kind: Any, value: Any) -> Any:
         is_list = isinstance(value, list)
         return [longhand(item, each) for each in value] if is_list else longhand(item, value)
     section = _members(kind)[0]
-    if not is_section(section) or value is None:
+    if not _is_section(section) or value is None:
         return value
     if not isinstance(value, dict):
         if not hasattr(section, "shorthand") or isinstance(value, bool):
@@ -105,7 +105,7 @@ def longhand(kind: Any, value: Any) -> Any:
     return {name: longhand(kinds.get(name), item) for name, item in value.items()}
 
 
-def is_section(kind: Any) -> bool:
+def _is_section(kind: Any) -> bool:
     return kind is not Duration and dataclasses.is_dataclass(kind)
 
 
@@ -113,21 +113,21 @@ def dotted_keys(section: Any, prefix: str = "") -> Iterator[str]:
     """Every key below a section. Those of a list's items follow the list's own name."""
     for name, kind in field_kinds(section).items():
         inner = (*get_args(kind), kind)[0]
-        yield from dotted_keys(inner, f"{prefix}{name}.") if is_section(inner) else [prefix + name]
+        yield from dotted_keys(inner, f"{prefix}{name}.") if _is_section(inner) else [prefix + name]
 
 
-def describe(kind: Any) -> str:
+def _describe(kind: Any) -> str:
     """The words that complete "must be ..."."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType, Literal):
         members = [member for member in _members(kind) if member is not NoneType]
-        words = [word for member in members for word in _choices(member) or [describe(member)]]
+        words = [word for member in members for word in _choices(member) or [_describe(member)]]
         return format_list(words, "or")
     if origin is Annotated:
         return str(arguments[1].words)
     if origin is tuple:
         count = "" if arguments[-1] is ... else f" of {len(arguments)}"
-        each = "" if arguments[0] is Any else f", each {describe(arguments[0])}"
+        each = "" if arguments[0] is Any else f", each {_describe(arguments[0])}"
         return f"a list{count}{each}"
     return _WORDS.get(kind, "a map")
 
@@ -139,7 +139,7 @@ def quote(value: Any) -> str:
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
-def join(key: str, name: object) -> str:
+def _join(key: str, name: object) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
@@ -185,7 +185,7 @@ def _decode_tuple(kind: Any, value: Any, key: str) -> tuple[Any, ...]:
         kinds = kinds[:1] * len(value)
     if not isinstance(value, list | tuple) or len(value) != len(kinds):
         raise _WrongKind(kind, value, key)
-    items = _decode_each(dict(enumerate(value)), key, lambda index: kinds[index])
+    items = _decode_each(dict(enumerate(value)), dict(enumerate(kinds)), key)
     return tuple(items.values())
 
 
@@ -195,33 +195,27 @@ def _decode_mapping(kind: Any, value: Any, key: str) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise _WrongKind(kind, value, key)
     name_kind, item_kind = get_args(kind)
-    known = _choices(name_kind) or list(value)
-    return _decode_each(value, key, lambda _: item_kind, known)
+    return _decode_each(value, dict.fromkeys(_choices(name_kind) or value, item_kind), key)
 
 
 def _decode_section(kind: Any, value: Any, key: str) -> Any:
     if not isinstance(value, Mapping) and not isinstance(value := longhand(kind, value), Mapping):
         raise _WrongKind(kind, value, key)
-    kinds = field_kinds(kind)
     required = [f.name for f in dataclasses.fields(kind) if _default(f) is dataclasses.MISSING]
-    missing = {join(key, name): "is missing" for name in required if name not in value}
-    return kind(**_decode_each(value, key, kinds.get, list(kinds), missing))
+    return kind(**_decode_each(value, field_kinds(kind), key, *required))
 
 
 def _decode_each(
-    items: Mapping[Any, Any],
-    key: str,
-    kind_of: Callable[[Any], Any],
-    known: list[str] | None = None,
-    missing: Mapping[str, str] | None = None,
+    items: Mapping[Any, Any], kinds: Mapping[Any, Any], key: str, *required: str
 ) -> dict[Any, Any]:
-    decoded, problems = {}, dict(missing or {})
+    decoded = {}
+    problems = {_join(key, name): "is missing" for name in required if name not in items}
     for name, item in items.items():
-        if known is not None and name not in known:
-            problems[join(key, name)] = UNKNOWN + did_you_mean(str(name), known)
+        if name not in kinds:
+            problems[_join(key, name)] = UNKNOWN + did_you_mean(str(name), kinds)
             continue
         try:
-            decoded[name] = decode(kind_of(name), item, join(key, name))
+            decoded[name] = decode(kinds[name], item, _join(key, name))
         except Invalid as error:
             problems.update(error.problems)
     if problems:

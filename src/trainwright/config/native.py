@@ -22,7 +22,7 @@ from trainwright.config.keys import Keys, Ledger
 from trainwright.config.schema import Config, Data, Duration, Model
 from trainwright.config.stored import VERSION, check_version
 from trainwright.config.trees import Tree, leaves, merge, nest
-from trainwright.findings import TrainwrightError
+from trainwright.storage.errors import occupied
 
 _STAND_INS = {"model": Model(), "data": Data(train=())}
 # What other trainers call our keys.
@@ -95,8 +95,7 @@ def amend(config: Config, changes: Tree, ledger: Ledger) -> Config:
 def write(config: Config, path: Path) -> None:
     """The shortest file that reads back as `config`."""
     if path.is_file():
-        summary = f"{path} is there already"
-        raise TrainwrightError(summary, cause="output-exists", fix="name a new file, or remove it")
+        raise occupied(f"{path} is there already", "name a new file, or remove it")
     path.write_text(to_yaml({"version": VERSION, **encode(config, brief=True)}), encoding="utf-8")
 
 

@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from trainwright.data.samples import Indexed, Prefetcher, Samples
-from trainwright.data.sampling.batching import METHODS, BatchedOrder, BatchRule
 from trainwright.data.sampling.order import (
     DEFAULT_SEED,
+    METHODS,
+    BatchedOrder,
+    BatchRule,
     EpochOrder,
     Ints,
     Shuffle,

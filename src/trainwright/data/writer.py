@@ -21,7 +21,7 @@ from trainwright.data.formats.index import (
     write_index,
 )
 from trainwright.data.formats.mds import DEFAULT_SIZE_LIMIT, MDS, ShardFormat, ShardSeries
-from trainwright.storage.errors import OutputExistsError, invalid
+from trainwright.storage.errors import invalid, occupied
 from trainwright.storage.files import explained, locked, scratch_folder, sync
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import Location
@@ -33,6 +33,7 @@ _SHARD = r"shard\.\d+(?:\.\w+)+"
 _TAG = r"(?<=\d)\.\d+(?=\.[a-z])"
 _DEFAULT_HASHES = ("xxh3_64",)
 _DEFAULT_WORKERS = 2
+_REPLACE = "choose another place, or pass exist_ok=True to replace its dataset"
 
 W = TypeVar("W")
 
@@ -115,16 +116,16 @@ class MDSWriter:
         names = set(os.listdir(self._folder))
         was_cut_short = _UNFINISHED in names and INDEX not in names
         if names and not was_cut_short and not exist_ok:
-            raise _exists(f"{self._folder} is not empty")
+            raise occupied(f"{self._folder} is not empty", _REPLACE)
         self._old_there: set[str] = set()
         if self._remote and (self._remote / INDEX).exists():
             if not exist_ok:
-                raise _exists(f"{self._remote} already holds a dataset")
+                raise occupied(f"{self._remote} already holds a dataset", _REPLACE)
             self._old_there = _shards_named((self._remote / INDEX).read(b"".join))
         try:
             resources.enter_context(locked(self._folder / _UNFINISHED, wait=False))
         except BlockingIOError:
-            raise _exists(
+            raise occupied(
                 f"{self._folder} has another writer", "give each its own folder"
             ) from None
         self._old_here: set[str] = set()
@@ -225,9 +226,3 @@ def _unused_tag(names: set[str]) -> str:
     """What goes between a shard's number and its format, for it to have none of these names."""
     used = {re.sub(r"^shard\.\d+|\.[a-z].*", "", name) for name in names}
     return next(tag for tag in (f".{n}" if n else "" for n in count()) if tag not in used)
-
-
-def _exists(
-    message: str, fix: str = "choose another place, or pass exist_ok=True to replace its dataset"
-) -> OutputExistsError:
-    return OutputExistsError(message, cause="output-exists", fix=fix)

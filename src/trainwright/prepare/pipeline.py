@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainwright.findings import Evidence, Finding, Report, TrainwrightError
+from trainwright.findings import Evidence, Finding, Report
 from trainwright.findings.notices import note
 from trainwright.findings.text import counted, format_duration, mask_secrets, printable
 from trainwright.prepare.encoder import Encoder, make_encoder
@@ -31,6 +31,7 @@ from trainwright.prepare.writing import State, Writing
 from trainwright.sources.left_out import Account, LeftOut, as_json
 from trainwright.sources.parts import without_query
 from trainwright.sources.records.model import unused_column
+from trainwright.storage.errors import occupied
 from trainwright.storage.files import scratch_folder
 from trainwright.storage.hashing import fingerprint
 from trainwright.storage.location import expanded, is_url
@@ -135,10 +136,9 @@ def _write(job: _Job, show_progress: bool) -> tuple[State, Account]:
 
 def _require_unchanged(destination: Destination, stamp: object) -> None:
     if destination.stamp() not in (None, stamp):
-        raise TrainwrightError(
+        raise occupied(
             f"another dataset was written to {destination} while this one was being made",
-            cause="output-exists",
-            fix="to replace it, repeat this command with --overwrite; its work is kept",
+            "to replace it, repeat this command with --overwrite; its work is kept",
         )
 
 
@@ -147,11 +147,10 @@ def _is_resumable(state: State, settings: str, recipe: Recipe) -> bool:
         note(f"resuming an interrupted run after {format_duration(state.seconds)} of work")
         return True
     if state.seconds > _SECONDS_WORTH_KEEPING and not recipe.overwrite:
-        raise TrainwrightError(
+        raise occupied(
             f"{recipe.out} holds {format_duration(state.seconds)} of unfinished work by a run "
             "with other settings",
-            cause="output-exists",
-            fix="finish it by repeating that command, or add --overwrite to start over",
+            "finish it by repeating that command, or add --overwrite to start over",
         )
     note("an interrupted run had other settings: starting over")
     return False

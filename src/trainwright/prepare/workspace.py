@@ -18,13 +18,12 @@ from typing import Any
 
 from trainwright.data.formats.index import INDEX
 from trainwright.data.formats.megatron import labels_beside
-from trainwright.findings import TrainwrightError
 from trainwright.findings.notices import note
 from trainwright.prepare.splits import CUT_OFFS
 from trainwright.sources.files import has_shards
 from trainwright.sources.splits import SPLITS, canonical
 from trainwright.sources.stored import MDS_SIDE_FILE, UNFINISHED
-from trainwright.storage.errors import require_known
+from trainwright.storage.errors import occupied, require_known
 from trainwright.storage.files import explained, locked, replace_file
 from trainwright.storage.location import is_url
 from trainwright.storage.remote import Remote
@@ -97,10 +96,9 @@ def open_workspace(out: Path, name: str) -> Iterator[Workspace]:
         try:
             stack.enter_context(locked(root / "lock", wait=False))
         except BlockingIOError:
-            raise TrainwrightError(
+            raise occupied(
                 f"another `trainwright prepare` is writing to {out}",
-                cause="output-exists",
-                fix="wait for it, or choose another --out",
+                "wait for it, or choose another --out",
             ) from None
         workspace = Workspace(root)
         try:
@@ -139,10 +137,9 @@ class Destination:
             problem = "is not empty"
         else:
             return
-        raise TrainwrightError(
+        raise occupied(
             f"{self} {problem}",
-            cause="output-exists",
-            fix="choose another --out, or add --overwrite, which replaces a dataset's files only",
+            "choose another --out, or add --overwrite, which replaces a dataset's files only",
         )
 
     def still_holds(self, moved: set[str]) -> bool:

@@ -52,6 +52,10 @@ def missing(
     return MissingDataError(f"{path} does not exist", cause="file-not-found", fix=fix)
 
 
+def occupied(message: str, fix: str) -> OutputExistsError:
+    return OutputExistsError(message, cause="output-exists", fix=fix)
+
+
 def raise_if_plain(error: Exception) -> None:
     """Of all that another library may raise as it reads, these need no guess at their cause."""
     if isinstance(error, TrainwrightError | MemoryError):

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
-from trainwright.storage.files import sync
+from trainwright.storage.files import draft_of, publish, sync
 from trainwright.storage.location import local_path
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -185,7 +185,8 @@ class MegatronWriter:
         """Make the pair readable, and stay able to resume."""
         self.checkpoint()
         count = self._documents
-        with open(f"{self.prefix}.idx.partial", "wb") as index:
+        with draft_of(path := Path(f"{self.prefix}.idx")) as index:
+            index.truncate()
             index.write(_HEADER.pack(_MAGIC, _VERSION, _CODES[self._dtype], count, count + 1))
             for starts, ends in self._spans():
                 if (ends - starts).max() > np.iinfo(_LENGTH).max:
@@ -201,7 +202,7 @@ class MegatronWriter:
                 stop = min(start + _BLOCK, count + 1)
                 index.write(np.arange(start, stop, dtype=_OFFSET).tobytes())
             sync(index)
-        os.replace(index.name, f"{self.prefix}.idx")
+            publish(path)
 
     def close(self) -> None:
         self._data.close()
