@@ -78,3 +78,10 @@ def test_with_json_an_error_is_a_report_too(tmp_path):
     result = trainwright("explain", "--json", tmp_path / "absent.log")
     report = json.loads(result.stdout)
     assert (report["status"], report["findings"][0]["cause"]) == ("failed", "file-not-found")
+
+
+def test_an_error_of_ours_that_is_also_an_os_error_keeps_its_cause(tmp_path, capsys):
+    (tmp_path / "shard.00000.mds").touch()
+    assert main(["peek", str(tmp_path)]) == 1
+    message = capsys.readouterr().err
+    assert message.startswith("error[file-not-found]:") and "fix:   its writer" in message

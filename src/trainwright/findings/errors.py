@@ -57,6 +57,8 @@ _OS_CAUSES = {
 
 def from_os_error(error: OSError, doing: str = "use") -> TrainwrightError:
     """Name the file and the cause. `doing` is the verb for what failed, such as `write`."""
+    if isinstance(error, TrainwrightError):  # Some of ours are both.
+        return error
     cause, fix = _OS_CAUSES.get(error.errno or 0, ("unknown-failure", ""))
     if not isinstance(error.filename, str | bytes | os.PathLike):
         return TrainwrightError(error.strerror or str(error), cause=cause, fix=fix)
