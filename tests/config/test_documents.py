@@ -16,6 +16,7 @@ TREE = {"name": "café", "optimizer": {"lr": 1e-4, "betas": [0.9, 0.95]}}
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.encode("utf-16-le"),
+        TEXT.encode("cp1252"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n  ", "\n\t").replace(": ", ":\t").encode(),
@@ -29,12 +30,6 @@ TREE = {"name": "café", "optimizer": {"lr": 1e-4, "betas": [0.9, 0.95]}}
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, raw):
     (tmp_path / "run.yml").write_bytes(raw)
     assert read_document("run", str(tmp_path)).tree == TREE
-
-
-def test_a_legacy_encoding_is_refused_by_line(tmp_path):
-    (tmp_path / "run.yml").write_bytes(f"seed: 1\n{TEXT}".encode("cp1252"))
-    with pytest.raises(TrainwrightError, match=r"(?s)run.yml:2: .*as UTF-8"):
-        read_document("run", str(tmp_path))
 
 
 def test_a_tab_within_a_string_is_kept(tmp_path):

@@ -210,27 +210,37 @@ def test_long_rows_are_held_one_at_a_time():
         tracemalloc.stop()
 
 
+LEGACY = [
+    ("cp1250", "Dobrý den, jak se máte? Příliš žluťoučký kůň úpěl ďábelské ódy."),
+    ("cp1250", "Dzień dobry, dziękuję, proszę usiąść. Zażółć gęślą jaźń."),
+    ("cp1251", "Привет, как дела? Сегодня в городе хорошая погода."),
+    ("cp932", "今日は良い天気ですね。公園へ散歩に行きましょう。"),
+    ("cp1252", "Où est la bibliothèque ? À côté de la crèmerie."),
+    ("cp1252", "Søren bor på Ærø"),
+    ("cp1252", "Mañana será otro día"),
+    ("cp1252", "It\u2019s “fine”, and costs £5"),
+    ("cp1252", "Genève"),
+    ("cp1252", "La città è bella. Perché no? Più tardi, però. Così così."),
+    ("cp1252", "José García, François Müller, Björn Åberg, Niccolò Sørensen"),
+    ("cp1252", "½ cup at 180°, © Acme™"),
+    ("iso8859-2", "Dzień dobry, jak się masz? Wczoraj padał śnieg i wiał wiatr, są zaspy."),
+    ("koi8-r", "Привет, как дела?"),
+]
+
+
 @pytest.mark.parametrize("lines_before", [0, 5000])
-@pytest.mark.parametrize(
-    ("encoding", "line"),
-    [
-        ("cp1250", "Příliš žluťoučký kůň"),
-        ("cp1252", "It\u2019s “fine” in Genève, and costs £5"),
-        ("cp932", "今日は良い天気ですね。"),
-        ("koi8-r", "Привет, как дела?"),
-    ],
-)
-def test_a_legacy_encoding_is_refused_until_it_is_named(encoding, line, lines_before):
+@pytest.mark.parametrize(("encoding", "line"), LEGACY)
+def test_a_legacy_encoding_is_found_and_named(caplog, encoding, line, lines_before):
     text = ENGLISH * lines_before + line + "\n"
-    with pytest.raises(TrainwrightError, match=f"(?s)a.txt:{lines_before + 1}: .*--encoding"):
-        read("a.txt", text.encode(encoding))
-    assert text_of("a.txt", text.encode(encoding), encoding=encoding) == text
+    assert text_of("a.txt", text.encode(encoding)) == text
+    assert "a.txt is not UTF-8, and is read as" in caplog.text
 
 
 @pytest.mark.parametrize("told", [None, "cp1252"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_a_byte_order_mark_decides(encoding, told):
-    text = ENGLISH * 5000 + "Příliš café 上下不三\n"
+@pytest.mark.parametrize("start", ["", '<meta charset="koi8-r">\n', "\x1b[1m", ENGLISH * 5000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_read_as_unicode(encoding, start, told):
+    text = start + "Příliš café 上下不三\n"
     assert text_of("a.txt", text.encode(encoding), encoding=told) == text
 
 
@@ -250,8 +260,9 @@ def test_a_given_encoding_is_used(encoding):
         ("Příliš žluťoučký\n".encode() + b"k\xffn\n", 2),
         ("今日は良い天気".encode()[:-1] + b"\n", 1),
         ("café\n".encode() + "“Où est la crèmerie”\n".encode("cp1252"), 2),
+        (b"it\x92s\n" + ENGLISH.encode() * 9000 + "Příliš\n".encode(), 9002),
     ],
-    ids=["one bad byte", "a cut letter", "a pasted line"],
+    ids=["one bad byte", "a cut letter", "a pasted line", "joined files"],
 )
 def test_utf8_beside_other_bytes_is_refused_by_line(content, line):
     with pytest.raises(TrainwrightError, match=f"a.txt:{line}: .* not text"):

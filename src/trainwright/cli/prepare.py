@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="document",
         help="what one document is in a text file (default: the file)",
     )
-    add("--encoding", metavar="E", help="of files with no byte-order mark (default: UTF-8)")
+    add("--encoding", metavar="E", help="of files that are not Unicode (default: detected)")
     add("--skip-bad", action="store_true", help="leave out bad records, and count them")
     add("--keep-empty", action="store_true", help="write documents that have no text too")
     add("--ftfy", action="store_true", help="mend mojibake with ftfy")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections import Counter
@@ -15,7 +16,7 @@ from trainwright.config.trees import KeyPath, Tree, nest, spelt
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.findings.text import format_bytes
-from trainwright.storage.decoding import decode
+from trainwright.storage.decoding import MARKED, as_utf8
 from trainwright.storage.errors import invalid
 from trainwright.storage.files import explained
 
@@ -125,7 +126,9 @@ def _locate(path: str) -> str:
 
 
 def _text(raw: bytes, path: str) -> str:
-    text = decode(raw, path, "config-invalid")
+    text = b"".join(as_utf8(io.BytesIO(raw), path, None, may_guess=True)).decode(
+        "utf-8-sig", MARKED
+    )
     text = _MARKDOWN_FENCE.sub("", text.rstrip("\x1a"))  # 1A is DOS's mark for a file's end.
     return _PASTED_SPACE.sub(lambda spaces: spaces[0].replace("\xa0", " "), text)
 

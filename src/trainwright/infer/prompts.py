@@ -15,7 +15,7 @@ from trainwright.sources.files import format_of
 from trainwright.sources.left_out import Account
 from trainwright.sources.parts import File, records_of
 from trainwright.sources.records import Reading, Record
-from trainwright.storage.decoding import decode
+from trainwright.storage.decoding import as_utf8
 
 
 def from_file(path: str, delimiter: str) -> list[str]:
@@ -32,7 +32,8 @@ def from_file(path: str, delimiter: str) -> list[str]:
 
 
 def from_stream(stream: IO[bytes], name: str, delimiter: str) -> list[str]:
-    text = decode(stream.read(), name, "input-invalid").replace("\r\n", "\n").replace("\r", "\n")
+    text = b"".join(as_utf8(stream, name, None, True)).decode(errors="replace")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     parts = text.split(delimiter) if delimiter else [text]
     return _some([part.strip() for part in parts if part.strip()], name)
 

@@ -70,7 +70,7 @@ def peek(location: str, split: str | None, view: View) -> Iterator[str]:
             read = _mds if dataset.format == "mds" else _megatron
             yield from _lines(dataset.path, read(dataset.path, wanted), view)
         return
-    require_extra("prepare", "`peek` at documents", "pyarrow")
+    require_extra("prepare", "`peek` at documents", "chardet", "pyarrow")
     name, asked = without_query(location), [canonical(split)] if split else []
     (documents,) = open_documents([location], asked=asked)
     splits = {each: documents.parts(each) for each in asked or documents.splits()}

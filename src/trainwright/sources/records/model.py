@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import excerpt
 from trainwright.sources.left_out import LeftOut
-from trainwright.storage.decoding import NOT_TEXT, SAVE_AS_UTF8
 
 LONGEST_RECORD = 1 << 28  # In characters. Only a text file's document is read in parts.
 
@@ -110,5 +109,9 @@ def undecodable(text: str, file: str, line: int) -> BadRecord | None:
     """The complaint, if `text` (which begins on `line`) had bytes outside its encoding."""
     if (position := find_surrogate(text)) is None:
         return None
-    fix = f"{SAVE_AS_UTF8}. If all files share an encoding, `prepare` takes it as --encoding"
-    return BadRecord(file, line + text.count("\n", 0, position), NOT_TEXT, fix)
+    return BadRecord(
+        file,
+        line + text.count("\n", 0, position),
+        "the line has bytes that are not text in the encoding of the file",
+        "mend the line, or save the file as UTF-8 (`iconv -f cp1252 -t utf-8` converts from one)",
+    )

@@ -31,7 +31,7 @@ from trainwright.sources.records.csv import read_csv
 from trainwright.sources.records.json import read_json
 from trainwright.sources.records.model import BadRecord, Passage, Reading, Record, unreadable
 from trainwright.sources.records.text import read_text
-from trainwright.storage.decoding import encoding_of
+from trainwright.storage.decoding import MARKED, as_utf8
 
 Item = Record | Passage | BadRecord | LeftOut
 
@@ -75,7 +75,7 @@ def scan(stream: IO[bytes], file: str, reading: Reading, depth: int = 0) -> Iter
     elif claimed in ("zip", "tar"):
         raise unreadable(file, f"is not the {claimed} archive that its name says", "fetch it again")
     else:
-        yield from _scan_characters(stream, head, file, reading)
+        yield from _scan_characters(stream, file, reading)
 
 
 def _scan_member(member: Member, archive: str, reading: Reading, depth: int) -> Iterator[Item]:
@@ -95,14 +95,16 @@ def _scan_member(member: Member, archive: str, reading: Reading, depth: int) -> 
             yield from scan(content, file, reading, depth)
 
 
-def _scan_characters(stream: IO[bytes], head: bytes, file: str, reading: Reading) -> Iterator[Item]:
-    encoding = encoding_of(head, reading.encoding)
-    beginning = head[:4096].decode(encoding, "replace")
-    kind = format_of(file) or ("json" if _BEGINS_AS_JSON.match(beginning) else "text")
+def _scan_characters(stream: IO[bytes], file: str, reading: Reading) -> Iterator[Item]:
+    kind = format_of(file)
+    # JSON is Unicode by its standard, so a stray byte there is damage.
+    blocks = as_utf8(stream, file, reading.encoding, may_guess=kind != "json")
+    head = next(blocks, b"")
+    beginning = head[:4096].decode("utf-8-sig", "replace")
+    kind = kind or ("json" if _BEGINS_AS_JSON.match(beginning) else "text")
     if beginning.startswith("%PDF-") or len(_CONTROL.findall(beginning)) > 4 + len(beginning) / 50:
         raise unreadable(file, "is not text", "convert it to text, JSONL, CSV or Parquet")
-    # A byte that does not decode becomes a surrogate, so that its record can be named by its line.
-    with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+    with io.TextIOWrapper(_joined(chain([head], blocks)), "utf-8-sig", MARKED) as text:
         items = _READERS[kind](text, file, reading)
         yield next(items, LeftOut("files", 1, "they hold no text", file))
         yield from items
