@@ -1,5 +1,6 @@
 """The installed libraries still word their errors as the rules expect."""
 
+import copy
 import traceback
 
 import pytest
@@ -337,6 +338,151 @@ def a_learning_rate_from_yaml(_):
 @provokes("another layout")
 def a_column_that_is_not_there(_):
     pytest.importorskip("datasets").Dataset.from_dict({"text": ["a"]}).remove_columns("label")
+
+
+@provokes("an unused parameter")
+def a_gradient_of_something_else(_):
+    torch.autograd.grad(weights(2).sum(), weights(2))
+
+
+@provokes("which is no parameter")
+def optimizing_a_computed_tensor(_):
+    torch.optim.SGD([weights(2) * 2])
+
+
+@provokes("ties it to a graph")
+def copying_a_computed_tensor(_):
+    copy.deepcopy(weights(2) * 2)
+
+
+@provokes("share their elements")
+def writing_to_an_expanded_tensor(_):
+    torch.ones(1).expand(2).add_(1)
+
+
+@provokes("cannot change between")
+def real_data_for_a_meta_weight(_):
+    weights(1, device="meta").data = torch.ones(1)
+
+
+@provokes("by default sorted")
+def an_empty_packed_sequence(_):
+    torch.nn.utils.rnn.pack_padded_sequence(torch.ones(1, 1), [0])
+
+
+@provokes("one loss for each GPU")
+def several_losses_as_a_number(_):
+    torch.ones(2).item()
+
+
+@provokes("a filter left nothing")
+def the_largest_of_nothing(_):
+    torch.ones(0).max()
+
+
+@provokes("masks became bool")
+def one_minus_a_mask(_):
+    1 - torch.tensor([True])
+
+
+@provokes("has no `forward`")
+def calling_a_list_of_modules(_):
+    torch.nn.ModuleList()(torch.ones(1))
+
+
+@provokes("runs backwards")
+def a_flipped_array(_):
+    torch.from_numpy(pytest.importorskip("numpy").ones(2)[::-1])
+
+
+@provokes("training diverged")
+def a_distribution_around_nan(_):
+    torch.distributions.Normal(torch.nan, 1.0, validate_args=True)
+
+
+@provokes("passed no sigmoid")
+def logits_as_probabilities(_):
+    torch.nn.functional.binary_cross_entropy(torch.tensor([2.0]), torch.ones(1))
+
+
+@provokes("nearly singular")
+def factoring_zeros(_):
+    torch.linalg.cholesky(torch.zeros(2, 2))
+
+
+@provokes("and little else")
+def adding_to_fp8(_):
+    torch.ones(1).to(torch.float8_e4m3fn) + torch.ones(1)
+
+
+@provokes("no launcher set it")
+def the_device_of_no_rank(_):
+    torch.device("cuda", -1)
+
+
+@provokes("a flat list of tensors")
+def optimizing_a_list_of_lists(_):
+    torch.optim.SGD([[weights(1)]])
+
+
+@provokes("in that order")
+def unscaling_before_scaling(_):
+    torch.amp.GradScaler("cpu").unscale_(torch.optim.SGD([weights(1)]))
+
+
+@provokes("whatever was saved")
+def weights_as_a_model(_):
+    torch.nn.Linear(1, 1).state_dict().eval()
+
+
+@provokes("path is None")
+def loading_no_path(_):
+    torch.load(None)
+
+
+@provokes("moved it to the GPU")
+def a_random_state_of_another_type(_):
+    torch.Generator().set_state(torch.ones(1))
+
+
+@provokes("decides the order by itself")
+def shuffling_a_sampler(_):
+    torch.utils.data.DataLoader([0], sampler=[0], shuffle=True)
+
+
+@provokes("rounded or written for other data")
+def a_split_that_does_not_add_up(_):
+    torch.utils.data.random_split(range(5), [2, 2])
+
+
+@provokes("one class number")
+def labels_with_an_extra_axis(_):
+    torch.nn.functional.cross_entropy(torch.ones(1, 2), torch.zeros(1, 1, dtype=torch.long))
+
+
+@provokes("it is grey")
+def a_grey_image(_):
+    torch.nn.Conv2d(3, 1, 1)(torch.ones(1, 1, 1, 1))
+
+
+@provokes("each stride shrinks it")
+def a_tiny_image(_):
+    torch.nn.Conv2d(1, 1, 3)(torch.ones(1, 1, 2, 2))
+
+
+@provokes("missing or extra")
+def an_image_without_a_batch(_):
+    torch.nn.BatchNorm2d(1)(torch.ones(1, 2, 2))
+
+
+@provokes("the last batch is smaller")
+def a_state_for_another_batch(_):
+    torch.nn.GRU(1, 1)(torch.ones(1, 1, 1), torch.ones(1, 2, 1))
+
+
+@provokes("a beta written as")
+def a_whole_number_as_a_beta(_):
+    torch.optim.Adam([weights(1)], betas=(0, 0.99))
 
 
 @pytest.mark.parametrize("provoke", PROVOKED, ids=lambda function: function.__name__)

@@ -167,6 +167,10 @@ LAUNCH = (
                 'in the script, read `os.environ["LOCAL_RANK"]` and call `init_process_group` '
                 "before any other distributed call"
             ),
+            Fix(
+                "for one process, turn the script's distributed option off, or:",
+                "export RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500",
+            ),
         ),
         transient=False,
     ),
@@ -231,6 +235,7 @@ LAUNCH = (
                 "visible GPUs are numbered from 0:",
                 'python -c "import torch; print(torch.cuda.device_count())"',
             ),
+            Fix("correct a GPU number that the code, its config or CUDA_VISIBLE_DEVICES names"),
         ),
         transient=False,
     ),
@@ -242,7 +247,10 @@ LAUNCH = (
         "touches the GPU. In a notebook, any CUDA call before `notebook_launcher` does it.",
         fixes=(
             Fix("keep workers on the CPU, and move each batch to the GPU in the training loop"),
-            Fix('or start them afresh: `DataLoader(..., multiprocessing_context="spawn")`'),
+            Fix(
+                'or start them afresh, with `DataLoader(..., multiprocessing_context="spawn")` or '
+                '`multiprocessing.set_start_method("spawn")`; or use none (`num_workers=0`)'
+            ),
         ),
         transient=False,
     ),
@@ -260,7 +268,10 @@ RANKS = (
         "Different sequence numbers in watchdog timeouts do not prove it. Different operations at "
         "the same number in the same group do.",
         fixes=(
-            Fix("make every rank take the same path to each collective, and as many steps"),
+            Fix(
+                "make every rank take the same path to each collective, and as many steps; under "
+                "FSDP or ZeRO-3 each must run the same modules, experts and vision towers too"
+            ),
             Fix(
                 "to have torch check each call as it is made:",
                 "export TORCH_DISTRIBUTED_DEBUG=DETAIL",
@@ -282,7 +293,8 @@ RANKS = (
             ),
             Fix(
                 "if its work is only slow, do it before the job or wait longer: "
-                "`init_process_group(timeout=timedelta(hours=2))`, or a trainer's `ddp_timeout`"
+                "`init_process_group(timeout=timedelta(hours=2))`, a trainer's `ddp_timeout`, or "
+                "accelerate's `InitProcessGroupKwargs`"
             ),
         ),
     ),
@@ -352,6 +364,10 @@ RANKS = (
                 "resume from before it, with bf16 in place of fp16, a lower learning rate and "
                 "gradient clipping; if it returns at the same step, look at that batch"
             ),
+            Fix(
+                "if it is there from the start, look for NaN in the data, samples whose labels "
+                "are all ignored or cut off, and a log, root or division of 0"
+            ),
         ),
     ),
     Cause(
@@ -368,6 +384,7 @@ RANKS = (
                 "calls:",
                 "export PYTHONFAULTHANDLER=1",
             ),
+            Fix("rebuild compiled extensions for this torch, and try `num_workers=0`"),
         ),
     ),
     Cause(

@@ -52,6 +52,10 @@ LIMITS = (
                 "if the count grows with every step, something keeps files or a DataLoader's "
                 "tensors: close them, or keep `tensor.clone()`"
             ),
+            Fix(
+                "for a DataLoader, lower `num_workers`, or share its tensors by name:",
+                'torch.multiprocessing.set_sharing_strategy("file_system")',
+            ),
         ),
         limit=Wanted(open_files=OPEN_FILES),
     ),
@@ -116,6 +120,11 @@ LIMITS = (
                 "16-bit or 4-bit weights"
             ),
             Fix("see whether another process holds the memory:", "nvidia-smi"),
+            Fix(
+                "if it comes in evaluation, on a resume or only after a while: evaluate under "
+                '`torch.no_grad()` in smaller batches, load with `map_location="cpu"`, and keep '
+                "`loss.item()`, not the loss"
+            ),
             Fix(
                 "if much is reserved but unallocated, reduce fragmentation:",
                 "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
