@@ -49,7 +49,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("a: 1\nb: [1, 2\nc: 3\n", "run.yml:3 is not valid YAML"),
         ("a: \x00", "is not YAML"),
         ("a: !!python/name:os.getcwd ''", "run.yml:1 is not valid YAML"),
-        ("a: &a [*a]", "nests deeper"),
+        ("a: &a [*a]", r"^\S+ \S+run.yml nests deeper"),
         ("a: " + "[" * 500 + "]" * 500, "nests deeper"),
         (LAUGHS, "over 100,000 values"),
         (f"a: &a {'x' * 2000}\nb: [{'*a,' * 600}]", "or 1 MiB"),

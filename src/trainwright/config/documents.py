@@ -139,6 +139,8 @@ def _parse(name: str, text: str) -> Document:
             return _load(name, text)
         except yaml.scanner.ScannerError:  # Only now: a tab within a string is the user's text.
             return _load(name, _without_tabs(text))
+    except TrainwrightError:
+        raise
     except yaml.MarkedYAMLError as error:
         raise _bad_syntax(name, text, error) from None
     except (yaml.YAMLError, ValueError, LookupError) as error:

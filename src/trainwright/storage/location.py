@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from trainwright.findings import TrainwrightError
 from trainwright.storage.errors import invalid, shown
 
 Location = str | os.PathLike[str]
@@ -39,8 +40,9 @@ def normalize(location: Location) -> str:
 def local_path(location: Location, name: str) -> Path:
     """For the flag or key `name`, which cannot take a URL."""
     if is_url(text := expanded(location)):
-        raise invalid(
+        raise TrainwrightError(  # No ValueError, which argparse would reword.
             f"{name} takes a path on this machine, and {text} is a URL",
-            "name a local path, and copy it to or from there with the store's own tool",
+            cause="config-invalid",
+            fix="name a local path, and copy it to or from there with the store's own tool",
         )
     return Path(text)
