@@ -33,7 +33,7 @@ def write_chats(path, count):
 
 def trainwright(path, tokenizer):
     from trainwright.config import from_dict
-    from trainwright.train.batches import describe
+    from trainwright.train.plan.description import describe
 
     config = from_dict({"model": TOKENIZER, "data": {"train": path, "holdout": 0}})
     return lambda: describe(config, tokenizer).samples

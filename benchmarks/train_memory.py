@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from trial_support import HAS_GPU, parser, report, share_one_gpu
 
 from trainwright.config import from_dict
-from trainwright.launch.environment import free_port
+from trainwright.launch.children import free_port
 from trainwright.train.mesh import World
 from trainwright.train.plan import Machine
 from trainwright.train.plan.survey import Survey

@@ -5,7 +5,7 @@ from trainwright.cli.flags import Parser
 from trainwright.cli.main import main
 from trainwright.findings import TrainwrightError
 from trainwright.launch.arguments import job_from
-from trainwright.launch.slurm import first_host
+from trainwright.launch.layout import first_host
 
 SRUN = {
     "SLURM_JOB_ID": "77",

@@ -5,7 +5,7 @@ import json
 from trainwright.config.documents import Document, read_override
 from trainwright.config.read import interpret
 from trainwright.config.trees import merge
-from trainwright.train.plan.site import Disk
+from trainwright.train.plan.build import Disk
 
 FOUNDRY = {
     "variables": {"corpus": "shards", "length": 64},

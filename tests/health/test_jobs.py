@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.health.watching import JOBS, LOOP, events_of, small_disk, warnings_of
 from tests.launch.running import FAST, cause_of, line_of, run, script, seen, started, wait_for
 from tests.support import assert_clear_error, read_report, trainwright
-from trainwright.launch.environment import free_port
+from trainwright.launch.children import free_port
 
 
 def status_of(folder):

@@ -23,7 +23,7 @@ from tests.launch.running import (
     wait_for,
 )
 from tests.support import read_report, trainwright
-from trainwright.launch.environment import free_port
+from trainwright.launch.children import free_port
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.launch.running import (
     seen,
     verdict_of,
 )
-from trainwright.launch.environment import free_port
+from trainwright.launch.children import free_port
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 

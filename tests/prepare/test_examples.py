@@ -26,8 +26,8 @@ from trainwright.data import StreamingDataset
 from trainwright.data.formats.megatron import MegatronDataset, MegatronWriter
 from trainwright.findings import TrainwrightError
 from trainwright.tokens.example import IGNORE
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 CHATS = [

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import assert_clear_error, trainwright
-from trainwright.launch.environment import free_port
+from trainwright.launch.children import free_port
 from trainwright.launch.job import Layout
 from trainwright.probe.trial import TrialRunner
 

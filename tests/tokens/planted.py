@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trainwright.tokens.example import IGNORE
-from trainwright.train.batches.description import left_out
 from trainwright.train.batches.splits import Splits
+from trainwright.train.plan.description import left_out
 
 WORD = re.compile(r"w\d{7}w")
 TRAINED, CONTEXT, UNUSED = "trained", "context", "unused"
@@ -181,7 +181,7 @@ def outcome(config, tokenizer):
         return {*WORD.findall(written)}, {*WORD.findall(read)}
 
     trained, read = words([splits.train])
-    evaluated = set().union(*words(splits.evaluation.values()))
+    evaluated = set().union(*words(splits.evaluated.values()))
     return Outcome(trained, read - trained, evaluated, list(left_out(config, splits)))
 
 

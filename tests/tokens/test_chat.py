@@ -15,8 +15,8 @@ from tests.train.batches.support import (
 )
 from trainwright.findings import TrainwrightError
 from trainwright.tokens.example import IGNORE
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 TURNS = "{% for m in messages %}<|turn|>{{ m.role[0] }}:CONTENT<|end|>{% endfor %}"
 ASK = "{% if add_generation_prompt %}<|turn|>a:{% endif %}"

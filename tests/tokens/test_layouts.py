@@ -13,7 +13,7 @@ from tests.train.batches.support import (
     write_jsonl,
 )
 from trainwright.findings import TrainwrightError
-from trainwright.train.batches import describe
+from trainwright.train.plan.description import describe
 
 SYSTEM = "<|turn|>system: Be brief.<|end|>\n"
 ASKED = "<|turn|>user: Hi<|end|>\n<|turn|>assistant: "

@@ -5,8 +5,8 @@ import pytest
 
 from tests.train.batches.support import EOS, make_config, marked_example, write_jsonl
 from trainwright.findings import TrainwrightError
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 FUNCTIONS = """
 import random

@@ -29,8 +29,8 @@ from tests.train.batches.support import (
 )
 from trainwright.findings import TrainwrightError
 from trainwright.tokens.example import IGNORE
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 USER, ANSWER = chat("Q", "A")["messages"]
 SYSTEM = {"role": "system", "content": "S"}

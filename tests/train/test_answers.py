@@ -12,10 +12,9 @@ from tests.train.batches.support import (
     pairs,
     write_jsonl,
 )
-from trainwright.train.answers import generate
+from trainwright.train.answers import generate, record_samples
 from trainwright.train.batches.feed import Feed
 from trainwright.train.batches.questions import Question
-from trainwright.train.samples import record_samples
 
 EOS, END_OF_TURN = 256, 258
 

@@ -15,7 +15,7 @@ from trainwright.config.read import read_config
 from trainwright.models.architecture import outline
 from trainwright.train.layout import refusal, stages_of
 from trainwright.train.plan import Machine, Request, make_plan
-from trainwright.train.plan.split import fit_split
+from trainwright.train.plan.build import fit_split
 from trainwright.train.plan.survey import Survey
 
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 64}

@@ -170,7 +170,7 @@ class Reporter:
                 self._tell_what_to_mask()
             with contextlib.suppress(Exception):
                 if TAPS.vitals and (vitals := TAPS.vitals.report()):
-                    self.send({"vitals": {**vitals, "stage": TAPS.stage, "work": TAPS.work}})
+                    self.send({"vitals": {**vitals, "work": TAPS.work}})
             with contextlib.suppress(Exception):
                 if not self._finished:
                     self.send({**self._observe(thorough), "final": final})

@@ -8,15 +8,15 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from trainwright.findings import Evidence, Finding, Fix, TrainwrightError
 from trainwright.findings.errors import missing_file
 from trainwright.storage.errors import require_known
+from trainwright.storage.hashing import digest, pieces_at
 from trainwright.storage.remote import Remote
 
 CHECKPOINTS = "checkpoints"
@@ -26,8 +26,6 @@ _NAME = re.compile(r"step-(0|[1-9][0-9]*)")
 MANIFEST = "manifest.json"
 FORMAT = "trainwright-checkpoint"
 VERSION = 2
-
-_READ_BYTES = 1 << 22
 
 
 def checkpoint_name(step: int) -> str:
@@ -69,9 +67,7 @@ def latest_checkpoint(path: str | PathLike[str]) -> Path:
 
 def damaged(checkpoint: Path | Remote, faults: Sequence[str]) -> Finding:
     run = list_checkpoints(checkpoint.parent) if isinstance(checkpoint, Path) else []
-    earlier = (
-        run[: run.index(checkpoint)] if isinstance(checkpoint, Path) and checkpoint in run else []
-    )
+    earlier = list(takewhile(lambda other: other != checkpoint, run)) * (checkpoint in run)
     instead = f", or use {earlier[-1]}" if earlier else ""
     return Finding(
         "checkpoint-corrupt",
@@ -114,11 +110,7 @@ class Checksum:
 
     @classmethod
     def of(cls, path: Path) -> Checksum:
-        digest = xxhash.xxh3_128()
-        with path.open("rb", buffering=0) as file:
-            while piece := file.read(_READ_BYTES):
-                digest.update(piece)
-            return cls(file.tell(), digest.hexdigest())
+        return cls(path.stat().st_size, digest("xxh3_128", pieces_at(path)))
 
     def fault(self, size: int, measure: Callable[[], Checksum]) -> str | None:
         """Of a file of that size, which should have this checksum."""

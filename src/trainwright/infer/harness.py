@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean, excerpt
 from trainwright.infer.model import Loaded, positions_of
-from trainwright.infer.ranks import Ranks, spread
+from trainwright.infer.scores import Ranks, spread
 from trainwright.storage.errors import invalid
 
 _BATCH = 8

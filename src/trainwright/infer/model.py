@@ -26,6 +26,10 @@ from trainwright.storage.hub import fetching
 from trainwright.tokens.tokenizer import load_tokenizer
 
 _UNLIMITED = 1 << 20
+_TO_FIT = (
+    "one device holds the whole model: try --dtype bf16, a smaller --max-seq-len, "
+    "or for `eval` --batch-size 1"
+)
 _MODEL_FILES = ["*.json", "*.safetensors", "pytorch_model*", "*.model", "*.txt", "*.jinja", "*.py"]
 
 
@@ -94,13 +98,9 @@ def require_known(model: Any, largest_token: int) -> None:
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(fix: str = _TO_FIT) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise TrainwrightError(
-            ". ".join(str(error).split(". ")[:3]),
-            cause="gpu-oom",
-            fix="one device holds the whole model: try --dtype bf16, a smaller --max-seq-len, "
-            "or for `eval` --batch-size 1",
-        ) from None
+        summary = ". ".join(str(error).split(". ")[:3])
+        raise TrainwrightError(summary, cause="gpu-oom", fix=fix) from None

@@ -9,7 +9,7 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,6 @@ from trainwright.findings.text import counted
 from trainwright.infer.decoding import Reader, continue_tokens, seeded
 from trainwright.infer.icl import GENERATION, Examples, Item, Wording
 from trainwright.infer.model import Loaded, positions_of, require_known
-from trainwright.infer.ranks import Ranks, spread
 from trainwright.infer.talk import start_of_text
 from trainwright.models.architecture import as_ids
 from trainwright.sources.left_out import Account, LeftOut
@@ -30,12 +29,13 @@ from trainwright.storage.errors import invalid
 
 Results = dict[str, dict[str, Any]]
 Row = tuple[list[int], list[int]]  # A context and its continuation.
-R = TypeVar("R")
 
 BATCH_TOKENS = 4096
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}\u2018\u2019\u00b4]")
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(kw_only=True)
@@ -226,3 +226,22 @@ def averages(gauntlet: Gauntlet, results: Results, account: Account) -> Results:
         if known := [scores[member] for member in members if member in scores]:
             means[name] = fmean(known)
     return {f"gauntlet/{name}": {"score": score} for name, score in (scores | means).items()}
+
+
+class Ranks(Protocol):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def gather(self, value: Any) -> list[Any]: ...
+
+
+def spread(
+    work: Callable[[list[T]], Sequence[R]], items: Sequence[T], ranks: Ranks, in_step: bool = False
+) -> list[R]:
+    """`work` gives a result for each of its items. With `in_step`, all ranks get as many."""
+    own = list(items[ranks.rank :: ranks.size])
+    if in_step and len(own) * ranks.size < len(items):
+        own.append(items[-1])
+    shares = ranks.gather(list(work(own)) if own else [])
+    return [shares[index % ranks.size][index // ranks.size] for index in range(len(items))]

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from trainwright import agent
-from trainwright.findings import Finding, TrainwrightError
+from trainwright.findings import Finding
 from trainwright.findings.report import show
 
 if TYPE_CHECKING:
@@ -31,8 +31,3 @@ def report_finding(finding: Finding) -> None:
     hooks = sys.modules.get(f"{agent.PACKAGE}.hooks")
     if hooks is None or not hooks.send({"finding": asdict(finding)}):
         show(finding)
-
-
-def report_failure(error: TrainwrightError) -> None:
-    """From inside a rank that is about to exit, say why."""
-    report_finding(error.finding)

@@ -23,8 +23,14 @@ from trainwright.findings.notices import note
 from trainwright.findings.text import format_list
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.launch.job import Job, Layout, Route, Supervision
-from trainwright.launch.layout import layout_from, node_range, resolve_nproc
-from trainwright.launch.slurm import is_in_step, read_step, slurm_job_id
+from trainwright.launch.layout import (
+    is_in_step,
+    layout_from,
+    node_range,
+    read_step,
+    resolve_nproc,
+    slurm_job_id,
+)
 from trainwright.storage.location import local_path
 
 # The destinations of the flags that serve a command which starts its own ranks.

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from trainwright.agent import ADDRESS_VARIABLE, CHILD_VARIABLE, CLOCK_SPEED
 from trainwright.findings import Finding
-from trainwright.launch.children import Children
-from trainwright.launch.environment import environments, job_environment
+from trainwright.launch.children import Children, environments, job_environment
 from trainwright.launch.evidence import Node, Rank, Stack, numbers_of
 from trainwright.launch.job import Job, Route, Supervision
 from trainwright.launch.journal import Journal

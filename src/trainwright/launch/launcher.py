@@ -16,10 +16,10 @@ from trainwright.launch.attempt import Attempt, signal_pipe
 from trainwright.launch.evidence import Node, numbers_of
 from trainwright.launch.job import Job, Outcome, Supervision
 from trainwright.launch.journal import Journal, run_hook, tell_platform
+from trainwright.launch.layout import is_in_step, slurm_job_id
 from trainwright.launch.monitor import Monitor
 from trainwright.launch.preflight import preflight
 from trainwright.launch.run_dir import REPORT, RunDir, read_report
-from trainwright.launch.slurm import is_in_step, slurm_job_id
 
 
 class Launcher:

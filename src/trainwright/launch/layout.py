@@ -5,7 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Mapping
+import socket
+import subprocess
+from contextlib import suppress
+from os import environ
+from typing import NamedTuple
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.errors import wrong_usage
@@ -13,19 +17,18 @@ from trainwright.findings.text import format_ranks
 from trainwright.host.gpus import visible_gpu_count
 from trainwright.host.network import TORCHRUN_PORT
 from trainwright.launch.job import Layout
-from trainwright.launch.slurm import Step, address_of, read_step
 
 _MOST_RANKS_A_NODE = 4096
+# Steps from this number up are Slurm's own: the batch script, the interactive shell.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
-def layout_from(
-    args: argparse.Namespace, default_nproc: str, env: Mapping[str, str] = os.environ
-) -> Layout:
-    step = None if args.standalone else read_step(env)
+def layout_from(args: argparse.Namespace, default_nproc: str) -> Layout:
+    step = None if args.standalone else read_step()
     if args.standalone:
         layout = _standalone(args, default_nproc)
-    elif _is_for_composer(args, env, step):
-        layout = _as_composer(args, env)
+    elif _is_for_composer(args, step):
+        layout = _as_composer(args)
     elif step and args.nnodes is None and step.tasks > step.nodes:
         layout = _one_rank_a_task(args, step)
     else:
@@ -38,9 +41,9 @@ def layout_from(
         )
     address, port = args.master_addr, args.master_port
     if not args.standalone:
-        port = port or _number(env, "MASTER_PORT")
+        port = port or _number("MASTER_PORT")
     if layout.nproc < layout.world_size:
-        address = address or env.get("MASTER_ADDR") or (step and address_of(step.first_host, env))
+        address = address or environ.get("MASTER_ADDR") or (step and address_of(step.first_host))
         port = port or (step.port if step else TORCHRUN_PORT)
     return layout._replace(
         master_addr=address or "127.0.0.1", master_port=port or None, role=args.role
@@ -113,26 +116,28 @@ def _one_rank_a_task(args: argparse.Namespace, step: Step) -> Layout:
     )
 
 
-def _is_for_composer(args: argparse.Namespace, env: Mapping[str, str], step: Step | None) -> bool:
+def _is_for_composer(args: argparse.Namespace, step: Step | None) -> bool:
     """The flags say whose command it is: composer reads these variables, and torchrun does not."""
     if args.world_size is not None or args.base_rank is not None:
         return True
     is_short = args.given.get("nproc_per_node") in ("-n", "--nproc")
     is_for_torchrun = args.nnodes is not None or (args.nproc_per_node and not is_short)
-    if is_for_torchrun or "LOCAL_RANK" in env:  # Inside a rank, they are another job's.
+    if is_for_torchrun or "LOCAL_RANK" in environ:  # Inside a rank, they are another job's.
         return False
     if step:  # A batch script may export WORLD_SIZE for the ranks' own use.
-        return "WORLD_SIZE" in env and ("NODE_RANK" in env or "BASE_RANK" in env)
-    return bool(env.get("WORLD_SIZE") or env.get("LOCAL_WORLD_SIZE"))
+        return "WORLD_SIZE" in environ and ("NODE_RANK" in environ or "BASE_RANK" in environ)
+    return bool(environ.get("WORLD_SIZE") or environ.get("LOCAL_WORLD_SIZE"))
 
 
-def _as_composer(args: argparse.Namespace, env: Mapping[str, str]) -> Layout:
-    given = args.nproc_per_node or env.get("LOCAL_WORLD_SIZE")
+def _as_composer(args: argparse.Namespace) -> Layout:
+    given = args.nproc_per_node or environ.get("LOCAL_WORLD_SIZE")
     nproc = resolve_nproc(given) if given else visible_gpu_count() or 1
-    is_one_node = env.get("WORLD_SIZE") == env.get("LOCAL_WORLD_SIZE")  # Then -n resizes it.
-    world_size = args.world_size or (not is_one_node and _number(env, "WORLD_SIZE")) or nproc
-    node_rank = _number(env, "NODE_RANK") if args.node_rank is None else args.node_rank
-    base_rank = _number(env, "BASE_RANK") if args.base_rank is None else args.base_rank
+    is_one_node = environ.get("WORLD_SIZE") == environ.get(
+        "LOCAL_WORLD_SIZE"
+    )  # Then -n resizes it.
+    world_size = args.world_size or (not is_one_node and _number("WORLD_SIZE")) or nproc
+    node_rank = _number("NODE_RANK") if args.node_rank is None else args.node_rank
+    base_rank = _number("BASE_RANK") if args.base_rank is None else args.base_rank
     if base_rank is None and node_rank is None and world_size > nproc:
         raise wrong_usage(
             f"a world of {world_size} with {nproc} on this node needs --node-rank or --base-rank",
@@ -154,8 +159,96 @@ def _as_composer(args: argparse.Namespace, env: Mapping[str, str]) -> Layout:
     )
 
 
-def _number(env: Mapping[str, str], name: str) -> int | None:
-    text = env.get(name, "").strip()
+def _number(name: str) -> int | None:
+    text = environ.get(name, "").strip()
     if text and not text.isdecimal():
         raise wrong_usage(f"the variable {name} must be a whole number, not {text!r}")
     return int(text) if text else None
+
+
+class Step(NamedTuple):
+    """One `srun`, as one of its tasks sees it."""
+
+    task: int
+    tasks: int
+    local_task: int
+    local_tasks: int
+    node: int
+    nodes: int
+    first_host: str
+    port: int
+    gpus: int | None
+
+
+def is_in_step() -> bool:
+    """A batch script and a shell under `srun --pty` have such variables too, but run only once."""
+    step = environ.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environ
+
+
+def read_step() -> Step | None:
+    if not is_in_step():
+        return None
+
+    def number(*names: str, default: int = 0) -> int:
+        return next((int(environ[name]) for name in names if name in environ), default)
+
+    try:
+        nodes = number("SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES", default=1)
+        tasks = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=nodes)
+        node = number("SLURM_NODEID")
+        per_node = environ.get("SLURM_STEP_TASKS_PER_NODE") or f"{-(-tasks // nodes)}(x{nodes})"
+        hosts = (
+            environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or "127.0.0.1"
+        )
+        return Step(
+            task=number("SLURM_PROCID"),
+            tasks=tasks,
+            local_task=number("SLURM_LOCALID"),
+            local_tasks=_expand_counts(per_node)[node],
+            node=node,
+            nodes=nodes,
+            first_host=first_host(hosts),
+            # Below the range from which the kernel gives out ports.
+            port=15000 + (number("SLURM_JOB_ID") * 8 + number("SLURM_STEP_ID")) % 15000,
+            gpus=number("SLURM_GPUS_ON_NODE") or None,
+        )
+    except (ValueError, IndexError, ZeroDivisionError) as error:
+        raise TrainwrightError(
+            f"Slurm's variables do not describe a job step: {error}",
+            cause="launch-env-missing",
+            fix="give --nnodes, --node-rank and --master-addr, or --standalone",
+        ) from error
+
+
+def slurm_job_id() -> str | None:
+    parts = [environ.get("SLURM_JOB_ID"), environ.get("SLURM_STEP_ID")]
+    return ".".join(filter(None, parts)) if parts[0] else None
+
+
+def address_of(node: str) -> str:
+    """A node's name in Slurm need not be one that resolves."""
+    with suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.run(
+            ["scontrol", "show", "node", node], capture_output=True, text=True, timeout=10
+        )
+        if address := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return address[1]
+    # A container has no scontrol. Under sbatch, srun runs on the first node.
+    if "SLURM_LAUNCH_NODE_IPADDR" in environ:
+        try:
+            socket.getaddrinfo(node, None)
+        except OSError:
+            return environ["SLURM_LAUNCH_NODE_IPADDR"]
+    return node
+
+
+def first_host(hosts: str) -> str:
+    """`gpu[03-07,11],cpu1` gives `gpu03`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def _expand_counts(counts: str) -> list[int]:
+    """`2(x3),1` gives 2, 2, 2, 1."""
+    pairs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(count) for count, times in pairs for _ in range(int(times or 1))]

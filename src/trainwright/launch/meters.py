@@ -35,6 +35,7 @@ class Watched(NamedTuple):
 
     rank: int
     world_size: int
+    stage: int | None
     pid: int
     is_alive: Callable[[], bool]
     workers: tuple[int, ...]
@@ -73,7 +74,7 @@ class RankMeter:
             rank=process.rank,
             host=host,
             world_size=process.world_size,
-            stage=said.get("stage"),
+            stage=process.stage,
             work=said.get("work", 1.0),
             steps=said.get("steps", 0),
             memory=latest["memory"] + latest["workers"] if "memory" in latest else None,

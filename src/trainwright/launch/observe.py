@@ -86,6 +86,7 @@ class LocalNode:
             agent.rank or 0: Watched(
                 rank=agent.rank or 0,
                 world_size=agent.report["world_size"] or 1,
+                stage=agent.report.get("stage"),
                 pid=agent.pid,
                 is_alive=agent.is_alive,
                 workers=tuple(agent.workers),

@@ -137,7 +137,8 @@ def count_parameters(
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for group in config.optimizer.groups:
         _matching(list(trained), group.match, "optimizer.groups: no trained")
-    linear = sum(layer.weight.numel() for layer in quantizable(block_stack(bare)))
+    layers = quantizable(block_stack(bare)) if config.model.quantize else ()  # It reads their code.
+    linear = sum(layer.weight.numel() for layer in layers)
     return ParameterCount(total, sum(parameter.numel() for parameter in trained.values()), linear)
 
 

@@ -145,10 +145,9 @@ def require_readable(weights: Weights, path: str, options: Options) -> None:
         source = Remote(weights.location) if is_url(weights.location) else Path(path)
         refuse_damaged(source, find_damage(Path(path), choose))
     if is_ours and any(Path(path).glob(f"{MODEL_FILES}/*.py")) and not options.trusted:
-        raise TrainwrightError(
+        raise invalid(
             f"{weights} holds a model with code of its own, which runs only on request",
-            cause="config-invalid",
-            fix=f"if you trust that code, {_TO_TRUST}",
+            f"if you trust that code, {_TO_TRUST}",
         )
     if not options.merge_lora and not Path(path, MODEL_FILES, _ADAPTER).is_dir():
         summary = f"{weights} was not trained with LoRA here, so it has no adapter to write"
@@ -236,11 +235,10 @@ def _tokenizer_of(names: list[str], options: Options) -> PreTrainedTokenizerBase
 
 def require_standalone(base_model: object) -> None:
     if base_model is None:
-        raise TrainwrightError(
+        raise invalid(
             "this adapter cannot be exported alone: the weights under it are not those of a "
             "pretrained model, unchanged",
-            cause="config-invalid",
-            fix="export it merged into the model, which is the default",
+            "export it merged into the model, which is the default",
         )
 
 

@@ -19,6 +19,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from trainwright.config import Config
 from trainwright.config.schema import Data, Lora
 from trainwright.findings import TrainwrightError
+from trainwright.storage.errors import invalid
 from trainwright.storage.hub import fetching
 from trainwright.tokens.tokenizer import load_tokenizer
 
@@ -34,9 +35,7 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> PeftModel:
     try:
         return attach(model, _settings(lora))
     except (TypeError, ValueError) as error:
-        raise TrainwrightError(
-            f"peft cannot add this adapter: {error}", cause="config-invalid", fix="mend model.lora"
-        ) from error
+        raise invalid(f"peft cannot add this adapter: {error}", "mend model.lora") from error
 
 
 def attach(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:

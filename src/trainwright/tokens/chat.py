@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainwright.findings import TrainwrightError
 from trainwright.findings.text import excerpt
 from trainwright.sources.left_out import LeftOut
+from trainwright.storage.errors import invalid
 from trainwright.tokens.conventions import MESSAGE_FLAGS, flag
 from trainwright.tokens.layouts import BadRecord, Chat, Message, Record, is_empty, well_formed
 from trainwright.tokens.template import (
@@ -252,10 +252,9 @@ def _probed(template: Template) -> str:
         if _QUESTION["content"] in asked and _MARK in text:
             return text
         problem = f"does not write a question and its answer, but {excerpt(text, 80)!r}"
-    raise TrainwrightError(
+    raise invalid(
         f"the tokenizer's chat template {problem}",
-        cause="config-invalid",
-        fix="give a template that works, or its file, as tokenizer.options.chat_template",
+        "give a template that works, or its file, as tokenizer.options.chat_template",
     )
 
 

@@ -8,11 +8,12 @@ from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from trainwright.config.schema import Data
 from trainwright.findings import TrainwrightError
 from trainwright.sources.records.text import passages
 from trainwright.tokens.chat import ChatTemplate, Rendering, Script
@@ -32,19 +33,6 @@ _MOST_MESSAGES = 2000  # Finding each answer renders all that comes before it.
 _MOST_CHARACTERS = 10_000_000  # A tokenizer takes some 350 bytes of memory a token.
 
 
-class Choices(Protocol):
-    """The keys of a config's `data` that decide the tokens."""
-
-    @property
-    def prompt_style(self) -> str: ...
-    @property
-    def train_on_responses(self) -> str: ...
-    @property
-    def train_on_prompts(self) -> int: ...
-    @property
-    def leave_out(self) -> Collection[str]: ...
-
-
 class Encoded(NamedTuple):
     sequences: list[Tokens]
     rendering: Rendering
@@ -55,7 +43,7 @@ class Encoded(NamedTuple):
 class Encoder:
     """Gives marked tokens: a trained token is its id, and any other is `~id`, so negative."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, data: Choices) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, data: Data) -> None:
         self.tokenizer, self._data = tokenizer, data
         has_template = bool(tokenizer.chat_template)
         self._wraps_pairs = {"auto": has_template, "chat": True, "plain": False}[data.prompt_style]

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainwright.findings import TrainwrightError
 from trainwright.findings.text import did_you_mean, format_list
+from trainwright.storage.errors import invalid
 from trainwright.tokens.conventions import RECORD_FLAGS
 from trainwright.tokens.layouts import Record, alpaca_prompt
 
@@ -97,10 +98,9 @@ def load_preprocess(spec: str | Mapping[str, str] | None, folders: Sequence[str]
     if spec in BUILT_IN:
         return BUILT_IN[spec]
     if not spec.rpartition(":")[0]:
-        raise TrainwrightError(
+        raise invalid(
             f"there is no built-in preprocessor {spec}{did_you_mean(spec, BUILT_IN)}",
-            cause="config-invalid",
-            fix=f"write `module:function`, or one of {format_list(BUILT_IN, 'or')}",
+            f"write `module:function`, or one of {format_list(BUILT_IN, 'or')}",
         )
     return import_named(spec, folders, "preprocessing function")
 
@@ -130,9 +130,8 @@ def import_named(spec: str, folders: Sequence[str], what: str) -> Callable[..., 
         ) from None
     found: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(found):
-        raise TrainwrightError(
+        raise invalid(
             f"{name} has no {what.split()[-1]} {attribute}{did_you_mean(attribute, dir(module))}",
-            cause="config-invalid",
-            fix=f"write the {what} as `module:name`",
+            f"write the {what} as `module:name`",
         )
     return found

@@ -15,7 +15,7 @@ from trainwright.storage.errors import invalid
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from trainwright.infer.ranks import Ranks
+    from trainwright.infer.scores import Ranks
 
 
 class _Stopped(Exception):

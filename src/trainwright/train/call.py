@@ -23,6 +23,7 @@ from typing import IO, Any
 
 from trainwright.findings import Finding, Report, TrainwrightError
 from trainwright.findings.errors import wrong_usage
+from trainwright.storage.errors import invalid
 
 ENDING = "ending.json"
 
@@ -104,10 +105,9 @@ def _plain(value: object) -> object:
         return dict(value)
     if callable(tolist := getattr(value, "tolist", None)):  # numpy's numbers.
         return tolist()
-    raise TrainwrightError(
+    raise invalid(
         f"the config holds a {type(value).__name__}, which cannot reach the ranks",
-        cause="config-invalid",
-        fix="use text, numbers, lists and dicts: save a model or data and give its path, and name "
+        "use text, numbers, lists and dicts: save a model or data and give its path, and name "
         "code as module:name",
     )
 

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from trainwright.checkpoints.folder import list_checkpoints
-from trainwright.findings import Evidence, Finding, Fix
+from trainwright.findings import Evidence, Finding, Fix, TrainwrightError
 from trainwright.storage.remote import Remote
 from trainwright.train.batches.batch import Batch, collate
 from trainwright.train.mesh import World
@@ -15,7 +15,7 @@ from trainwright.train.trainer import Trainer
 _MOST_NAMED = 8
 
 
-class Diverged(Exception):
+class Diverged(TrainwrightError):
     """Raised on every rank, with the same finding."""
 
     def __init__(self, finding: Finding) -> None:

@@ -19,24 +19,21 @@ import torch
 from trainwright.config.inference import Exam
 from trainwright.config.schema import Config, Model
 from trainwright.findings import Finding, TrainwrightError
-from trainwright.findings.errors import from_os_error
 from trainwright.findings.notices import progress
 from trainwright.infer.icl import read_examples
 from trainwright.infer.model import Loaded, explaining_memory, load
 from trainwright.infer.scores import BATCH_TOKENS, Examiner, Results, averages, require_finite
-from trainwright.launch import report_failure
 from trainwright.sources.left_out import Account, LeftOut
 from trainwright.tokens.encode import Encoder
 from trainwright.tokens.example import require_known_tokens
 from trainwright.train.batches.batch import collate
-from trainwright.train.batches.description import require_same_tokenizer
 from trainwright.train.batches.mix import Mix, evaluation_mix
 from trainwright.train.batches.reader import source_name
-from trainwright.train.batches.sources import Sources
+from trainwright.train.batches.sources import Sources, require_same_tokenizer
 from trainwright.train.batches.splits import open_parts
 from trainwright.train.mesh import World
 from trainwright.train.objective import Forward
-from trainwright.train.rank import print_crash
+from trainwright.train.rank import reporting_failure
 
 _SAMPLES_AT_ONCE = 32
 
@@ -149,23 +146,14 @@ def _open(loaded: Loaded, sources: Sources, most: int | None, account: Account) 
 
 
 def _run_rank(folder: Path) -> int:
-    try:
-        exam, needs_gpu = pickle.loads((folder / "exam").read_bytes())
-        world = World.join(needs_gpu=needs_gpu)
-        marks = sit(exam, world)
-        world.leave()
-        if world.leads:
-            (folder / "marks").write_bytes(pickle.dumps(tuple(marks)))
-    except TrainwrightError as error:
-        report_failure(error)
-    except OSError as error:
-        report_failure(from_os_error(error))
-    except Exception as error:
-        print_crash(error)
-    else:
-        return 0
-    return 1
+    exam, needs_gpu = pickle.loads((folder / "exam").read_bytes())
+    world = World.join(needs_gpu=needs_gpu)
+    marks = sit(exam, world)
+    world.leave()
+    if world.leads:
+        (folder / "marks").write_bytes(pickle.dumps(tuple(marks)))
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_run_rank(Path(sys.argv[1])))
+    sys.exit(reporting_failure(lambda: _run_rank(Path(sys.argv[1]))))

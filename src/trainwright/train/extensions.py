@@ -16,6 +16,8 @@ from trainwright.tokens.preprocess import import_named
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from trainwright.train.mesh import World
+
 T = TypeVar("T")
 
 
@@ -52,6 +54,36 @@ class Callback:
 
     def on_save(self, event: Event) -> None:
         """Once a checkpoint is whole. With this defined, training waits for each."""
+
+
+class Callbacks:
+    """Those that the config names. `event` makes one with all that stays the same in a run."""
+
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        event: Callable[..., Event],
+        finish_save: Callable[[], None],
+    ) -> None:
+        self._all = [constructor(named, Callback, config)() for named in config.callbacks]
+        self._world, self._event, self._finish_save = world, event, finish_save
+        self.await_saves = any(type(each).on_save is not Callback.on_save for each in self._all)
+        self.ended_at: int | None = None
+
+    def tell(self, hook: str, step: int, metrics: object, checkpoint: str | None = None) -> None:
+        """A collective."""
+        event = self._event(step=step, metrics=metrics, checkpoint=checkpoint)
+        try:
+            for callback in self._all:
+                getattr(callback, hook)(event)
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, SystemExit) or error.code:
+                self._finish_save()  # No reason to lose the checkpoint being written.
+                raise
+            event.stop()  # To exit with 0 here would pass for a finished run, with nothing saved.
+        if self._all and any(self._world.share(event.is_last)[0]):
+            self.ended_at = step
 
 
 def constructor(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -24,9 +23,8 @@ from trainwright.train.batches.batch import Batch
 from trainwright.train.batches.feed import Batches, Feed
 from trainwright.train.benchmarks import Benchmarks
 from trainwright.train.divergence import Diverged, blame
-from trainwright.train.extensions import Callback, Event
+from trainwright.train.extensions import Callbacks, Event
 from trainwright.train.mesh import World
-from trainwright.train.objective import Objective
 from trainwright.train.record import Recorder
 from trainwright.train.schedule import Timeline
 from trainwright.train.signals import Requests
@@ -52,7 +50,6 @@ class Loop:
     checkpoint: Path | None
     """The latest one, which may still be being written."""
     changes: Sequence[Mapping[str, Any]] = ()
-    callbacks: Sequence[Callback] = ()
     files: dict[str, bytes] = field(default_factory=dict)
     """Further ones, for every checkpoint."""
     stop_signal: int = 0
@@ -70,7 +67,19 @@ class Loop:
         self._benchmarks = Benchmarks(self.config, self.tokenizer)
         self._saves_shared = 0
         self._owes_save = False
-        self._last_step = self.timeline.total  # Unless a callback ends the run before it.
+        event = partial(
+            Event,
+            total=self.timeline.total,
+            rank=self.world.rank,
+            model=self.trainer.built.model,
+            infer=self.trainer.infer,
+            out=self.out,
+        )
+        self._callbacks = Callbacks(self.config, self.world, event, self._saver.wait)
+
+    @property
+    def _last_step(self) -> int:
+        return self.timeline.total if self._callbacks.ended_at is None else self._callbacks.ended_at
 
     @property
     def is_finished(self) -> bool:
@@ -85,6 +94,8 @@ class Loop:
         except TrainwrightError:
             self._saver.wait()  # Bad data is no reason to lose the checkpoint being written.
             raise
+        if self._last_step < self.timeline.total:
+            self.recorder.say("a callback ends the run", self.step)
         self._save(in_background=False)
         self._saver.wait_together()
         if self.is_finished:
@@ -131,9 +142,9 @@ class Loop:
         self.tokens += result.tokens
         values = {"loss": result.loss, "lr": self.config.optimizer.lr * factor}
         values |= {"tokens": self.tokens, "grad_norm": result.gradient_norm}
-        values |= self._logged()
+        values |= self.trainer.take_logged()
         self.recorder.trained(self.step, values, result.flops)
-        self._tell("on_step", values)
+        self._callbacks.tell("on_step", self.step, values)
 
     def _evaluate_if_due(self) -> None:
         if not (self.timeline.evaluates_at(self.step) or self.step == self._last_step):
@@ -141,56 +152,19 @@ class Loop:
         sets = self.feed.evaluation(packed=self.trainer.paths.packs)
         totals = {label: self._evaluate(batches) for label, batches in sets.items()}
         targets = sum(count for _, count in totals.values())
-        logged = {f"eval_{name}": value for name, value in self._logged().items()}
+        logged = {f"eval_{name}": value for name, value in self.trainer.take_logged().items()}
         scores = self._score() if self._benchmarks.tasks and not self.stop_signal else {}
         values = {}
         if targets and not self.stop_signal:
             values = {"eval_loss": sum(loss for loss, _ in totals.values()) / targets}
             values |= {f"eval_loss/{k}": loss / n for k, (loss, n) in totals.items() if k and n}
-            self.recorder.evaluated(self.step, values := values | logged)
+            self.recorder.evaluated(self.step, values := values | logged, "held-out ")
         if scores:
-            self.recorder.scored(self.step, scores)
+            self.recorder.evaluated(self.step, scores)
         if values or scores:
-            self._tell("on_evaluation", values | scores)
+            self._callbacks.tell("on_evaluation", self.step, values | scores)
         if 0 < self.step < self._last_step and not self.stop_signal:
             self._answer()
-
-    def _tell(self, hook: str, metrics: dict[str, float], checkpoint: str | None = None) -> None:
-        if not self.callbacks:
-            return
-        event = Event(
-            step=self.step,
-            total=self.timeline.total,
-            metrics=metrics,
-            rank=self.world.rank,
-            model=self.trainer.built.model,
-            infer=self.trainer.infer,
-            out=self.out,
-            checkpoint=checkpoint,
-        )
-        try:
-            for callback in self.callbacks:
-                getattr(callback, hook)(event)
-        except (Exception, SystemExit) as error:
-            if not isinstance(error, SystemExit) or error.code:
-                self._saver.wait()  # No reason to lose the checkpoint being written.
-                raise
-            event.stop()  # To exit with 0 here would pass for a finished run, with nothing saved.
-        if any(self.world.share(event.is_last)[0]) and self.step < self._last_step:
-            self._last_step = self.step
-            self.recorder.say("a callback ends the run", self.step)
-
-    def _logged(self) -> dict[str, float]:
-        """The objective's own metrics. Ranks that share samples, or log nothing, change no mean."""
-        if type(objective := self.trainer.objective) is Objective:
-            return {}
-        sums: dict[str, float] = {}
-        counts: Counter[str] = Counter()
-        for logged in self.world.gather(objective.take_logged()):
-            for name, total, count in logged:
-                sums[name] = sums.get(name, 0) + total
-                counts[name] += count
-        return {name: total / counts[name] for name, total in sums.items() if counts[name]}
 
     def _score(self) -> dict[str, float]:
         score = partial(
@@ -247,9 +221,10 @@ class Loop:
         self._saved_step = self.step
         if in_background and self._saver.streamed:
             self.recorder.say("the host has no room for a copy, so training waited", self.step)
-        if any(type(callback).on_save is not Callback.on_save for callback in self.callbacks):
+        if self._callbacks.await_saves:
             self._saver.wait_together()
-            self._tell("on_save", {}, str(home_of(self.checkpoint, self._bucket)))
+            home = str(home_of(self.checkpoint, self._bucket))
+            self._callbacks.tell("on_save", self.step, {}, home)
 
     def _answer(self, *, is_last: bool = False) -> None:
         if self.tokenizer is not None and (questions := self.feed.questions()):

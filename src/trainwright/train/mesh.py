@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from trainwright.config.schema import Parallel
 from trainwright.findings import TrainwrightError
 from trainwright.host.network import interface_towards
-from trainwright.launch.slurm import read_step
+from trainwright.launch.layout import read_step
 
 T = TypeVar("T")
 

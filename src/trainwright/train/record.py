@@ -16,7 +16,7 @@ from typing import TextIO
 from trainwright.config import Config
 from trainwright.findings import Finding
 from trainwright.findings.text import format_duration, printable
-from trainwright.train.samples import SAMPLES, Samples, record_samples
+from trainwright.train.answers import SAMPLES, Samples, record_samples
 from trainwright.train.trackers import Trackers
 
 METRICS = "metrics.jsonl"
@@ -38,9 +38,7 @@ class Recorder:
 
     def trained(self, step: int, values: Mapping[str, float], flops: float) -> None: ...
 
-    def evaluated(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def scored(self, step: int, scores: Mapping[str, float]) -> None: ...
+    def evaluated(self, step: int, values: Mapping[str, float], title: str = "") -> None: ...
 
     def answered(self, step: int, samples: Samples, *, is_last: bool) -> None: ...
 
@@ -84,16 +82,11 @@ class LeadRecorder(Recorder):
             self._metrics.write(step, values)
             self._trackers.log(step, {**values, "tokens_per_second": speed, "mfu": mfu})
 
-    def evaluated(self, step: int, values: Mapping[str, float]) -> None:
+    def evaluated(self, step: int, values: Mapping[str, float], title: str = "") -> None:
         self._metrics.write(step, values)
         self._trackers.log(step, values)
         names = (name.removeprefix("eval_").removeprefix("loss/") for name in values)
-        self.say("held-out " + "  ".join(map("{} {:.4f}".format, names, values.values())), step)
-
-    def scored(self, step: int, scores: Mapping[str, float]) -> None:
-        self._metrics.write(step, scores)
-        self._trackers.log(step, scores)
-        self.say("  ".join(f"{name} {score:.4f}" for name, score in scores.items()), step)
+        self.say(title + "  ".join(map("{} {:.4f}".format, names, values.values())), step)
 
     def answered(self, step: int, samples: Samples, *, is_last: bool) -> None:
         shown = record_samples(self._samples, samples, step, is_last=is_last)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
 import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainwright.checkpoints.bucket import RECORDS, bucket_of, home_of, upload_files
+import torch
+
+from trainwright.checkpoints.bucket import RECORDS, bucket_of, check_files, home_of, upload_files
+from trainwright.checkpoints.find import Weights
 from trainwright.checkpoints.folder import (
     CHECKPOINTS,
     find_damage,
@@ -22,23 +26,25 @@ from trainwright.checkpoints.state import RunState, corrected
 from trainwright.config import Config
 from trainwright.config.stored import forget_secrets, without_secrets
 from trainwright.findings import Finding, Fix, TrainwrightError
-from trainwright.findings.text import format_ranks, printable
+from trainwright.findings.text import format_list, format_ranks, printable
 from trainwright.launch import report_finding
-from trainwright.models.architecture import DTYPES, embedding_rows, model_config
+from trainwright.models.architecture import DTYPES, embedding_rows, head_of, model_config
 from trainwright.models.build import has_given_weights, hash_of_weights
-from trainwright.models.export import inherit_files
+from trainwright.models.convert import Options
+from trainwright.models.destination import publishing
+from trainwright.models.export import inherit_files, require_standalone, write_model
 from trainwright.models.pretrained import with_local_model
+from trainwright.models.tensor_parallel import SPLIT
 from trainwright.storage.files import replace_file
 from trainwright.storage.location import is_url
 from trainwright.storage.remote import Remote
 from trainwright.tokens.tokenizer import open_tokenizer
 from trainwright.train.batches.feed import Feed
 from trainwright.train.call import ENDING
-from trainwright.train.choices import describe_choices
 from trainwright.train.dpo import DPO, REFERENCE, Reference
-from trainwright.train.export import export_bytes, export_run
-from trainwright.train.extensions import Callback, constructor
+from trainwright.train.extensions import constructor
 from trainwright.train.flops import Peak
+from trainwright.train.layout import WAYS
 from trainwright.train.loop import Loop
 from trainwright.train.mesh import Mesh, World
 from trainwright.train.microbatch import keep_freed_memory
@@ -107,7 +113,7 @@ def train_rank(
     unscored = reference.lacking(feed.upcoming(step, timeline.total)) if reference else []
     if resume and unscored:  # The run's first weights are the reference, and have to score them.
         local = with_local_model(config)
-    trainer = Trainer(local, tokenizer, world, wants_packing=feed.packable, objective=objective)
+    trainer = Trainer(local, tokenizer, world, wants_packing=feed.is_uneven, objective=objective)
     _make_ready(trainer, local, feed, world, None if unscored else resume)
     if world.leads:
         _require_room(config, out, trainer, saves=timeline.saves_after(step))
@@ -143,7 +149,6 @@ def train_rank(
             trainer=trainer,
             recorder=recorder,
             requests=requests,
-            callbacks=[constructor(named, Callback, config)() for named in config.callbacks],
             step=step,
             tokens=resume.state.tokens if resume else 0,
             checkpoint=resume.checkpoint if resume else None,
@@ -257,3 +262,69 @@ def _cannot_resume(checkpoint: Path | Remote) -> TrainwrightError:
         cause="checkpoint-mismatch",
         fix=f"start a run with another --out from these weights: model.weights={checkpoint}",
     )
+
+
+def export_bytes(config: Config, trainer: Trainer) -> int:
+    """What it will take on the checkpoints' disk. Refuses an adapter that cannot stand alone."""
+    wanted = config.export
+    if wanted and not wanted.merge_lora and trainer.built.adapter:
+        require_standalone(trainer.built.base_model)
+    elif wanted and wanted.path is None:
+        elements = sum(tensor.numel() for tensor in trainer.weights.values())
+        dtype = DTYPES[wanted.dtype] if wanted.dtype else trainer.built.model.config.dtype
+        return elements * (dtype if isinstance(dtype, torch.dtype) else torch.float32).itemsize
+    return 0
+
+
+def export_run(config: Config, out: Path, checkpoint: Path) -> str | None:
+    """Returns the model's folder or URL, if the config asks for one."""
+    if (wanted := config.export) is None:
+        return None
+    gc.collect()  # The trainer's memory is needed to merge an adapter.
+    source, folder = str(checkpoint), wanted.folder(str(out))
+    if bucket := bucket_of(config.out):
+        stored = bucket / CHECKPOINTS / checkpoint.name
+        refuse_damaged(stored, check_files(stored, copy=checkpoint))  # Other nodes' shares.
+        source, folder = stored.url, wanted.folder(bucket.url)
+    options = Options(
+        dtype=DTYPES[wanted.dtype] if wanted.dtype else None,
+        merge_lora=wanted.merge_lora,
+        trusted=config.model.trust_remote_code,
+    )
+    with publishing(folder, source) as draft:
+        write_model(Weights("trainwright", source), str(checkpoint), draft, options)
+    return folder
+
+
+def describe_choices(trainer: Trainer, world: World, peak: Peak, longest: int) -> Iterator[str]:
+    mesh, ranks = trainer.mesh, "one process"
+    if world.size > 1:
+        ways = [f"{way} {size}" for way in WAYS if (size := getattr(mesh, way)) > 1]
+        groups = f", {mesh.replicate} groups of {mesh.shard}" * (mesh.replicate > 1)
+        ways += [f"FSDP2{groups}"] if mesh.shard > 1 else ["DDP"] * (mesh.replicate > 1)
+        ranks = f"{' x '.join(ways)} on {world.size} ranks"
+    tokens = max(trainer.microbatch_tokens, longest)
+    where = f"in {trainer.dtype} on {world.device.type}"
+    yield f"training {where}: {ranks}, at most {tokens:,} tokens a pass"
+    if trainer.reference:
+        yield "split, the model gives about the loss and the gradient norm that it gives whole"
+    elif mesh.ways > 1:
+        yield "the model is too large for one rank, so it was not compared with the split one"
+    head = head_of(trainer.built.model)
+    if mesh.tensor > 1 and not hasattr(head, SPLIT):
+        yield "the embedding and the head are not split, since the adapter trains a part of them"
+    attention, fused = trainer.paths.attention, trainer.fused
+    means = "a document at a time" if attention else "as the model has it"
+    means = f"by {attention.kernel.name}" if attention and attention.kernel else means
+    layers = (f"; {_listed(kinds)} fused by {name}" for name, kinds in fused.used.items())
+    yield f"attention {means}{''.join(layers)}"
+    yield from trainer.paths.fallbacks
+    for name, kinds in fused.failed.items():
+        yield f"{_listed(kinds)} by {name} failed the self-test, so PyTorch stands in"
+    source = "the card's published peak" if peak.is_published else "a measured matrix product"
+    rate, unit = (peak.flops / 1e12, "T") if peak.flops >= 1e13 else (peak.flops / 1e9, "G")
+    yield f"MFU is against {source}, {rate:,.0f} {unit}FLOP/s a rank"
+
+
+def _listed(kinds: set[str]) -> str:
+    return format_list(sorted(kinds))

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from trainwright.config import Config, to_dict
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.findings.text import format_list
+from trainwright.storage.errors import invalid
 
 Options = Mapping[str, Any]
 
@@ -114,10 +115,9 @@ class Trackers:
             try:
                 self._open[name] = _KINDS[name](options, config, out, resumed)
             except Exception as error:
-                raise TrainwrightError(
+                raise invalid(
                     f"cannot start logging to {name}: {' '.join(str(error).split())}",
-                    cause="config-invalid",
-                    fix=f"check its options and login, or take {name} out of the config",
+                    f"check its options and login, or take {name} out of the config",
                 ) from error
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -34,14 +34,18 @@ from trainwright.train.objective import Forward, Objective
 from trainwright.train.optimizer import LossScale, Optimizer, choose_dtype
 from trainwright.train.parallelize import Parallel, Work, parallelize
 from trainwright.train.pipeline import Pass
-from trainwright.train.selftest import Paths, SelfTest, Test, examine, sample_batch
-from trainwright.train.splittest import (
+from trainwright.train.selftest import (
     Outcome,
+    Paths,
+    SelfTest,
+    Test,
     blaming_split,
+    examine,
     has_sound_gradients,
     plain_outcome,
     require_finite,
     require_same,
+    sample_batch,
     split_sample,
 )
 
@@ -195,6 +199,16 @@ class Trainer:
         )
         numbers = [self._read(result.flatten()) for result in results[: len(parts)]]
         return self._stages.gather(numbers)[-1] if self.parallel.stage else numbers
+
+    def take_logged(self) -> dict[str, float]:
+        """The objective's own metrics. Ranks that share samples, or log nothing, change no mean."""
+        if type(self.objective) is Objective:
+            return {}
+        sums: dict[str, np.ndarray] = {}
+        for logged in self._world.gather(self.objective.take_logged()):
+            for name, *sum_and_count in logged:
+                sums[name] = sums.get(name, 0) + np.array(sum_and_count)
+        return {name: float(total / count) for name, (total, count) in sums.items() if count}
 
     def answer(self, tokenizer: PreTrainedTokenizerBase, questions: list[Question]) -> list[str]:
         """Meaningful on rank 0 alone."""

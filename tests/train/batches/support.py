@@ -7,8 +7,8 @@ from itertools import islice
 from trainwright.checkpoints.state import RunState
 from trainwright.config import from_dict
 from trainwright.tokens.tokenizer import load_tokenizer
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 EOS = "<|endoftext|>"
 # Like most templates, it does not mark the assistant's part, and adds a system prompt of its own.

@@ -17,8 +17,8 @@ from tests.train.batches.support import (
 )
 from trainwright.findings import TrainwrightError
 from trainwright.tokens.tokenizer import load_tokenizer
-from trainwright.train.batches import describe
 from trainwright.train.batches.splits import Splits
+from trainwright.train.plan.description import describe
 
 USER, ANSWER = chat("Q", "A")["messages"]
 TOKENS = {"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}

@@ -13,8 +13,8 @@ from tests.train.batches.support import (
     write_jsonl,
 )
 from trainwright.findings import TrainwrightError
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ def test_packing_can_be_turned_off(file, tokenizer):
 
     (packed,), (padded,) = take(feed.training(), 1), take(feed.training(packed=False), 1)
 
-    assert feed.packable and len(packed.rows) < len(padded.rows) == 16
+    assert feed.is_uneven and len(packed.rows) < len(padded.rows) == 16
     assert padded.position_ids is None
     assert sorted(packed.samples) == sorted(padded.samples)
 

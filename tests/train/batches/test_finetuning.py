@@ -3,8 +3,8 @@ import pytest
 from tests.config.samples import save_base_model
 from tests.train.batches.support import EOS, make_config, marked_example, pairs, write_jsonl
 from trainwright.findings import TrainwrightError
-from trainwright.train.batches import describe
 from trainwright.train.plan import Machine, Request, make_plan
+from trainwright.train.plan.description import describe
 
 
 def write_pairs(tmp_path, texts):

@@ -21,8 +21,8 @@ from tests.train.batches.support import (
 from trainwright.data.formats.megatron import MegatronWriter
 from trainwright.findings import TrainwrightError
 from trainwright.tokens.example import grouped
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 TOKENIZER = byte_tokenizer(CHAT_TEMPLATE)
 HI, YES, NO = chat("Hi", "Yes")["messages"] + chat("", "No")["messages"][1:]

@@ -21,8 +21,8 @@ import zstandard
 from tests.train.batches.support import examples_of, make_config, take
 from trainwright.prepare import Recipe, prepare
 from trainwright.tokens.example import IGNORE
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 RECORD_NAMES = {
     "train": ["data", "more", "Train", "training", "train/a", "latest", "x/contest", "chats.train"],

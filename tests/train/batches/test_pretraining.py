@@ -19,8 +19,8 @@ from trainwright.findings import TrainwrightError
 from trainwright.prepare import Recipe, prepare
 from trainwright.tokens.example import IGNORE
 from trainwright.tokens.tokenizer import load_tokenizer
-from trainwright.train.batches import describe
 from trainwright.train.batches.feed import Feed
+from trainwright.train.plan.description import describe
 
 EOD = 256
 

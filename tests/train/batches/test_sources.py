@@ -21,7 +21,7 @@ from tests.train.batches.support import (
 )
 from trainwright.data import MDSWriter
 from trainwright.findings import TrainwrightError
-from trainwright.train.batches import describe
+from trainwright.train.plan.description import describe
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from tests.train.engine.test_export import LORA, assert_holds_what_was_learned, 
 from tests.train.engine.test_new_tokens import with_new_end
 from tests.train.engine.test_resume import kill_at_fsync
 from trainwright.models import build
-from trainwright.train import splittest
+from trainwright.train import selftest
 from trainwright.train.objective import Forward, Objective
 
 _SIZES = {"num_hidden_layers": 3, "num_attention_heads": 4}
@@ -304,7 +304,7 @@ def test_a_pipeline_refuses_an_objective_that_runs_the_model_twice(examples, tmp
 def forget_the_norms(is_affordable, rank):
     plan = Qwen3Config.base_model_tp_plan
     Qwen3Config.base_model_tp_plan = {key: it for key, it in plan.items() if "norm" not in key}
-    splittest._MOST_ON_CPU *= is_affordable
+    selftest._MOST_ON_CPU *= is_affordable
 
 
 @pytest.mark.parametrize("is_affordable", [False, pytest.param(True, marks=grid)])

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from trainwright.models.kernels.agreement import agrees, noise
-from trainwright.models.kernels.functions import Functions, autocast
+from trainwright.models.kernels.functions import Functions, agrees, autocast, noise
 
 _ROTATE = "apply_rotary_pos_emb"
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainwright.models.kernels.agreement import agrees, noise
+from trainwright.models.kernels.functions import agrees, noise
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,3 @@
 
 Only `feed` and `batch` import torch, so a dry run can describe the data without it.
 """
-
-from trainwright.train.batches.description import Description, describe
-
-__all__ = ["Description", "describe"]

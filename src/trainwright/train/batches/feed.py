@@ -38,7 +38,7 @@ _STEPS_FETCHED_AHEAD = 32
 T = TypeVar("T")
 
 
-class Feed:
+class Feed(Splits):
     """`saved` is the checkpoint that the run goes on from, with what `state()` gave then.
 
     If the data needs a chat template and `tokenizer` has none, it gets the one that is used, so
@@ -58,20 +58,15 @@ class Feed:
         vocab_size: int | None = None,
         saved: RunState | None = None,
     ) -> None:
-        self._config, self._vocab_size = config, vocab_size
+        super().__init__(config, tokenizer, saved)
+        self._vocab_size = vocab_size
         self.collate: Callable[..., Batch] = collate
         self._ranks = Ranks.of(rank, world_size)
-        self._splits = splits = Splits(config, tokenizer, saved)
-        self.seq_len, self.pace, self.stop_tokens = splits.seq_len, splits.pace, splits.stop_tokens
-        self.wording, self.has_pairs = splits.wording, splits.has_pairs
-        self.steps_per_epoch = splits.steps_per_epoch
-        self.packable, self.longest = splits.is_uneven, splits.longest
-        self.longest_sample = splits.longest_sample
         if saved:
-            self.correction = splits.identity.check(saved.data)
-        self._shuffle = splits.shuffle(self._layout(saved))
-        if splits.encoder and splits.uses_template:
-            splits.encoder.keep_template(any(e.corpus.extends_template for e in splits.finetuning))
+            self.correction = self.identity.check(saved.data)
+        self._shuffle = self.shuffle(self._layout(saved))
+        if self.encoder and self.uses_template:
+            self.encoder.keep_template(any(e.corpus.extends_template for e in self.finetuning))
 
     def state(self) -> dict[str, Any]:
         """The same at every step and on every rank."""
@@ -79,28 +74,26 @@ class Feed:
             "format": FORMAT,
             "lanes": self._shuffle.lanes,
             "block_size": self._shuffle.block_size,
-            "data": self._splits.identity.data,
+            "data": self.identity.data,
             "has_pairs": self.has_pairs,
-            "sampler": asdict(self._splits.sampler),
+            "sampler": asdict(self.sampler),
             "pace": asdict(self.pace),
         }
 
     def training(self, first_step: int = 0, *, packed: bool = True) -> Batches:
         """This rank's share of every step from `first_step` (counted from 0) on, without end."""
-        return self._batches(
-            self._splits.train, self._training_samples(first_step, self._ranks), packed
-        )
+        return self._batches(self.train, self._training_samples(first_step, self._ranks), packed)
 
     def evaluation(self, *, packed: bool = True) -> dict[str, Batches]:
         """By label: each sample once over all ranks, in the same number of batches on each."""
         return {
             label: self._batches(mix, self._evaluation_samples(mix), packed)
-            for label, mix in self._splits.evaluation.items()
+            for label, mix in self.evaluated.items()
         }
 
     def upcoming(self, first_step: int, last_step: int) -> list[tuple[Mix, Ids]]:
         """The samples that any rank will train on or evaluate, each once."""
-        mix = self._splits.train
+        mix = self.train
         is_met = np.zeros(sum(map(len, mix.parts)), bool)
         steps = itertools.islice(
             self._training_samples(first_step, Ranks()), last_step - first_step
@@ -109,21 +102,21 @@ class Feed:
             if number % self.steps_per_epoch == 0 and is_met.all():
                 break
             is_met[samples] = True
-        evaluated = self._splits.evaluation.values()
+        evaluated = self.evaluated.values()
         return [
             (mix, np.flatnonzero(is_met)),
             *((each, np.arange(each.size)) for each in evaluated),
         ]
 
     def questions(self) -> list[Question]:
-        return choose_questions(self._splits, self._config.evaluation)
+        return choose_questions(self, self._config.evaluation)
 
     def _layout(self, saved: RunState | None) -> Mapping[str, Any]:
         """The shuffle's lanes and blocks. A run keeps them, and another mix gets its own blocks."""
-        mix = self._splits.train
+        mix = self.train
         if saved:
             old = Sampler.of(saved.data)
-            is_same = not old or old.mixes_as(self._splits.sampler)
+            is_same = not old or old.mixes_as(self.sampler)
             return saved.data if is_same else {**saved.data, "block_size": mix.block_size}
         # With a lane each, nodes download only their share. Local data needs no lanes, and
         # without them its order does not depend on the number of nodes.
@@ -131,7 +124,7 @@ class Feed:
         return {"lanes": lanes, "block_size": mix.block_size}
 
     def _training_samples(self, first_step: int, ranks: Ranks) -> Iterator[Ids]:
-        sampler, skipped = self._splits.sampler, self._config.data.skipped
+        sampler, skipped = self.sampler, self._config.data.skipped
         spans = (sampler.span_of(step + skipped(step + 1)) for step in itertools.count(first_step))
         for epoch, of_epoch in itertools.groupby(spans, lambda span: span[0]):
             order = sampler.order(epoch, self._shuffle)
@@ -139,12 +132,12 @@ class Feed:
 
     def _evaluation_samples(self, mix: Mix) -> Iterator[Ids]:
         rows = self._config.batch.eval or 1
-        size = max(self._splits.samples_per_step, rows * self._ranks.size)
+        size = max(self.samples_per_step, rows * self._ranks.size)
         for start in range(0, mix.size, size):
             yield _share(self._ranks, start, min(start + size, mix.size))
 
     def _batches(self, mix: Mix, steps: Iterator[Ids], packed: bool) -> Batches:
-        packed &= self.packable
+        packed &= self.is_uneven
         return prefetch(self.collate(each, packed=packed) for each in self._read(mix, steps))
 
     def _read(self, mix: Mix, steps: Iterator[Ids]) -> Iterator[list[Example]]:
@@ -154,7 +147,7 @@ class Feed:
             examples = mix.read(upcoming.popleft())
             if self._vocab_size is not None:
                 require_known_tokens(examples, self._vocab_size)
-            if boundary := self._splits.boundary:
+            if boundary := self.boundary:
                 examples = [part for each in examples for part in each.documents(**vars(boundary))]
             yield examples
             upcoming.extend(itertools.islice(steps, 1))

@@ -33,7 +33,7 @@ def choose_questions(splits: Splits, evaluation: Evaluation) -> list[Question]:
     """The first held-out prompts, or training prompts if none is held out, then the config's."""
     if (encoder := splits.encoder) is None:
         return []
-    parts = [part for mix in (*splits.evaluation.values(), splits.train) for part in mix.parts]
+    parts = [part for mix in (*splits.evaluated.values(), splits.train) for part in mix.parts]
     first = next(part for part in parts if len(part))
     questions = [_ask(encoder, row) for row in _first_rows(first, evaluation.answers)]
     for prompt in evaluation.prompts:

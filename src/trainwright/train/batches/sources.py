@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from trainwright.config.schema import Config, Data, Source
 from trainwright.data.formats.megatron import labels_beside, megatron_prefix
@@ -34,6 +35,9 @@ from trainwright.tokens.labels import labelled_records, own_labels
 from trainwright.tokens.provenance import Provenance, read_provenance
 from trainwright.train.batches.reader import source_name
 from trainwright.train.batches.shards import Shards
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _EVALUATED = (VALIDATION, EVAL)
 
@@ -261,3 +265,14 @@ def rows_of_pairs(source: Source, config: Config) -> list[Rows]:
 
 def _place(source: Source) -> str:
     return os.path.realpath(source.path or "")
+
+
+def require_same_tokenizer(source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+    made = provenance_of(source)
+    if made and not made.matches(tokenizer.get_vocab()):
+        raise invalid(
+            f"{source_name(source)} was tokenized with {made.tokenizer}, and its ids mean other "
+            "text to this run's tokenizer",
+            "prepare the data again with the model's tokenizer, or train with the data's; if the "
+            "ids do fit the model, add data.accept_other_tokenizer=true",
+        )

@@ -23,10 +23,9 @@ from trainwright.tokens.corpus import Corpus
 from trainwright.tokens.encode import Encoder, NoTokenizerError, require_encoder
 from trainwright.tokens.labels import open_labels
 from trainwright.tokens.layouts import is_for_pretraining
-from trainwright.train.batches.finetuning import Examples, fitting_length
+from trainwright.train.batches.finetuning import Examples, Pairs, fitting_length
 from trainwright.train.batches.identity import Identity, agree, fingerprint
 from trainwright.train.batches.mix import Mix, evaluation_mix, training_mix
-from trainwright.train.batches.pairs import Pairs
 from trainwright.train.batches.reader import Part, Reader, source_name
 from trainwright.train.batches.sampler import Sampler, matches
 from trainwright.train.batches.shards import ShardRows, Shards, joined_tokens, pad_of, stored_length
@@ -67,9 +66,7 @@ class Splits:
             config = replace(config, data=replace(config.data, task="preference"))
         self._config, data = config, config.data
         self._prepared_template = tokenizer and _prepared_template(sources.train, data)
-        if (
-            tokenizer and self._prepared_template
-        ):  # The export has to have the one that was trained.
+        if tokenizer and self._prepared_template:  # The export needs the one that was trained.
             tokenizer.chat_template = self._prepared_template
         self.encoder = None if tokenizer is None else Encoder(tokenizer, data)
         self.opened, self.seq_len = open_parts(sources.train, sources.eval, config, self.encoder)
@@ -86,7 +83,7 @@ class Splits:
             held_out = held + held_out
         self.train = training_mix(train, data)
         self.held_out = held_out
-        self.evaluation = _by_label(held_out, config.evaluation.samples)
+        self.evaluated = _by_label(held_out, config.evaluation.samples)
         self.boundary = None if self.finetuning else _boundary(data, self.encoder)
 
     @cached_property
@@ -178,7 +175,7 @@ class Splits:
         steps = max(full, 1) if data.drop_last else full + bool(rest)
         return min(steps, data.epoch_batches or steps)
 
-    @property
+    @cached_property
     def pace(self) -> Pace:
         samples: float = self.samples_per_step
         if not self._config.data.drop_last:
@@ -305,10 +302,9 @@ def _shares_to_hold(parts: list[Part], data: Data) -> list[int]:
     else:
         count = max(1, round(total * data.holdout)) if 0 < data.holdout < 1 else int(data.holdout)
     if count >= total:
-        raise TrainwrightError(
+        raise invalid(
             f"data.holdout keeps out {count:,} samples, and there are only {total:,}",
-            cause="config-invalid",
-            fix="lower it: a value below 1 is a share, and 0 holds nothing out",
+            "lower it: a value below 1 is a share, and 0 holds nothing out",
         )
     counts = apportion(count, [len(part) for part in parts])
     return [min(n, len(part) - 1) for part, n in zip(parts, counts, strict=True)]

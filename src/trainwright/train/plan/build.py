@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import signal
@@ -10,18 +11,22 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from trainwright.checkpoints.folder import is_checkpoint, latest_checkpoint
 from trainwright.checkpoints.state import saved_state
 from trainwright.config import Config
 from trainwright.config.documents import Document, read_override
 from trainwright.config.keys import notice
-from trainwright.config.locations import misplaced_urls
+from trainwright.config.locations import Site, misplaced_urls
 from trainwright.config.read import Format, Reading, Unreadable, interpret, read_config
-from trainwright.config.schema import Precision
+from trainwright.config.schema import Batch, Precision, Tokenizer
 from trainwright.config.trees import Tree
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.findings.errors import from_os_error
 from trainwright.host.shm import SHM, read_room
+from trainwright.storage.location import expanded
 from trainwright.train.plan.defaults import choose_settings
 from trainwright.train.plan.folder import (
     default_out,
@@ -32,11 +37,13 @@ from trainwright.train.plan.folder import (
 )
 from trainwright.train.plan.judge import judge
 from trainwright.train.plan.machine import Machine
-from trainwright.train.plan.site import Disk
-from trainwright.train.plan.split import describe_pipeline, fit_split
+from trainwright.train.plan.memory import Sizer
 from trainwright.train.plan.survey import Survey, go_offline_unless_hub_answers
-from trainwright.train.plan.types import Figures, Plan, Request
+from trainwright.train.plan.types import Figures, Memory, Pipeline, Plan, Request
 from trainwright.train.schedule import Pace, total_steps, warmup_steps
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # A dry run is often made away from the machine that has the data, the login and the memory.
 _OF_THIS_MACHINE = (
@@ -77,8 +84,9 @@ def _as_begun(config: Config, unsound: frozenset[str]) -> tuple[Config, Survey]:
             cutting = replace(config, data=replace(config.data, overlong="cut"))
             if begun[1].data["format"] == 1 and not given.seq_len:
                 anew = Survey(free := replace(config, data=replace(given, overlong="cut")), unsound)
-                is_corrected = anew.identity and anew.identity.is_corrected
-                if is_corrected and _finetunes(anew) and (anew.seq_len or 0) > (saved.seq_len or 0):
+                data, length = anew.data, saved.seq_len or 0
+                is_corrected = data and data.identity and data.identity.is_corrected
+                if data and is_corrected and _finetunes(anew) and data.seq_len > length:
                     return free, anew
             if _finetunes(survey := Survey(cutting, unsound)):
                 return cutting, survey
@@ -93,7 +101,8 @@ def _fitted(
     request: Request, machine: Machine, reading: Reading, config: Config, survey: Survey
 ) -> Plan:
     config, adaptations = _adapted(config, reading.format, machine)
-    seq_len = config.data.seq_len or survey.seq_len
+    data = survey.data
+    seq_len = config.data.seq_len or (data.seq_len if data else None)
     config = replace(config, data=replace(config.data, seq_len=seq_len))
     figures, shape = _figures(config, reading.unsound, survey), survey.shape
     sizer = survey.sizer(config)
@@ -113,7 +122,7 @@ def _fitted(
         unsound=reading.unsound,
         figures=figures,
         shape=shape,
-        data=survey.data,
+        data=data and replace(data, identity=None),
         memory=memory,
         pipeline=describe_pipeline(config, sizer, machine, memory) if sizer and memory else None,
         remedies=tuple(sizer.remedies(config, machine)) if sizer and is_short else (),
@@ -121,7 +130,9 @@ def _fitted(
     )
     in_the_way = [] if machine.is_elsewhere else list(obstacles(config))
     if not (machine.is_elsewhere or reading.unsound or survey.problems):  # No stand-in compares.
-        in_the_way += judge_saved(config, survey.identity, figures.steps, request.dry_run)
+        in_the_way += judge_saved(
+            config, data.identity if data else None, figures.steps, request.dry_run
+        )
     found = [*survey.problems, *in_the_way, *adaptations, *judge(plan)]
     if not reading.config.out and not plan.resumes_from:
         follows_ranks = request.model or reading.format == "GPT-NeoX"
@@ -168,7 +179,7 @@ def _figures(config: Config, unsound: frozenset[str], survey: Survey) -> Figures
     samples = size if config.data.packing_ratio == 1 else None
     has_full_rows = config.data.task == "pretrain"
     tokens = samples * seq_len if samples and seq_len and has_full_rows else None
-    pace = (size and survey.pace) or Pace(None, samples, tokens)
+    pace = survey.data.pace if size and survey.data else Pace(None, samples, tokens)
     is_timed = "duration" not in unsound
     warmup = warmup_steps(config, pace) if is_timed and "schedule" not in unsound else None
     optimizer = None if "optimizer" in unsound else config.optimizer
@@ -220,3 +231,84 @@ def _send_plan(
     receiver.close()
     with suppress(KeyboardInterrupt, BrokenPipeError):
         sender.send(make_plan(request, machine))
+
+
+def fit_split(
+    config: Config, sizer: Sizer | None, machine: Machine, *, is_imported: bool
+) -> tuple[Config, Finding | None]:
+    """An imported config was written for other ranks, so FSDP may stand in for what it asks."""
+    uneven = config.parallel.uneven_groups(machine.ranks, machine.local_ranks)
+    if config.parallel.ways == 1:
+        return config, uneven.finding if uneven else None
+    from trainwright.train.layout import refusal
+
+    model = sizer.outline(config) if sizer else None
+    if not (error := refusal(config, model, machine.ranks, machine.local_ranks)):
+        return config, uneven.finding if uneven else _hardly_split(config, model)
+    if not is_imported:
+        return config, error.finding
+    whole = replace(config.parallel, tensor=1, pipeline=1, context=1)
+    sharded = replace(whole, strategy="fsdp", reshard_after_forward=True)
+    stand_in = "FSDP stands in" if machine.ranks > 1 else "One process has the whole model"
+    summary = f"{error.finding.summary}. {stand_in}, with the same batch"
+    return replace(config, parallel=sharded), notice(summary, severity="note")
+
+
+def _hardly_split(config: Config, model: PreTrainedModel | None) -> Finding | None:
+    """Such as a mixture whose plan leaves the experts out."""
+    from trainwright.models.tensor_parallel import share_split
+
+    if model is None or config.parallel.tensor == 1 or (share := share_split(model)) > 0.5:
+        return None
+    summary = f"parallel.tensor splits only {share:.0%} of the weights in this model's layers"
+    return notice(f"{summary}, and each rank repeats the rest", "use parallel=fsdp in its place")
+
+
+def describe_pipeline(
+    config: Config, sizer: Sizer, machine: Machine, memory: Memory
+) -> Pipeline | None:
+    if config.parallel.pipeline == 1:
+        return None
+    from trainwright.train.layout import stages_of
+
+    stages = stages_of(sizer.outline(config), config.parallel.pipeline, config.data.seq_len)
+    load, costs = sizer.load(config, machine), [cost for _, cost in stages]
+    passes = math.ceil(load.samples * load.length / memory.tokens)
+    # The first pass goes through every stage, and each later one adds the slowest stage's time.
+    step = sum(costs) + (passes - 1) * max(costs)
+    return Pipeline(
+        layers=tuple(len(own) for own, _ in stages),
+        memory=memory.stages,
+        passes=passes,
+        idle_share=1 - passes * sum(costs) / len(costs) / step,
+    )
+
+
+class Disk(Site):
+    def has(self, path: str, pattern: str = "") -> bool:
+        path = expanded(path)
+        return any(Path(path).glob(pattern)) if pattern else os.path.exists(path)
+
+    def is_same(self, path: str, other: str) -> bool:
+        return os.path.realpath(expanded(path)) == os.path.realpath(expanded(other))
+
+    def checkpoint(self, path: str) -> str | None:
+        if not is_checkpoint(path := expanded(path)):
+            return None
+        latest = latest_checkpoint(path)
+        is_composers = not latest.name.startswith("step-")  # Its sharded checkpoints are DCP too.
+        return None if is_composers else str(latest)
+
+    def batch_of_run(self, out: str) -> Batch | None:
+        saved = saved_state(out)
+        return saved[1].config.batch if saved else None
+
+    def tokenizer_of(self, megatron: str) -> tuple[Tokenizer, int] | None:
+        from trainwright.data.formats.megatron import megatron_prefix
+        from trainwright.tokens.provenance import read_provenance
+
+        with suppress(TrainwrightError):  # Opening the data reports it.
+            if (prefix := megatron_prefix(megatron)) and (made := read_provenance(prefix)):
+                tokenizer = Tokenizer(name=made.tokenizer, options=made.tokenizer_kwargs)
+                return tokenizer, made.vocab_size
+        return None

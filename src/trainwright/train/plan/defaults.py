@@ -11,9 +11,9 @@ from trainwright.config import Config
 from trainwright.config.keys import notice
 from trainwright.config.read import Reading
 from trainwright.config.trees import Tree
-from trainwright.findings import TrainwrightError
 from trainwright.train.plan.folder import began, runs_beside
 from trainwright.train.plan.machine import Machine
+from trainwright.train.plan.memory import may_quantize
 from trainwright.train.plan.survey import Survey
 from trainwright.train.plan.types import Request, Shape
 
@@ -35,11 +35,11 @@ def choose_settings(
     # Chosen anew for more data, the duration could be one that the run has passed.
     named = next(iter(runs.values()), None) if given.out else None
     kept: Tree = {"duration": str(named.config.duration)} if named else {}
-    may_quantize = survey.has_own_base and _may_quantize(read(_QLORA).config)
+    has_qlora = survey.has_own_base and may_quantize(read(_QLORA).config)
 
     def options_for(samples: int, ranks: int, task: str = task) -> list[Reading]:
         options = []
-        for saving in _savings(machine, may_quantize=may_quantize):
+        for saving in _savings(machine, has_qlora=has_qlora):
             is_adapter = read(saving).config.model.lora is not None
             settings = _settings(shape, samples, ranks, task, is_adapter)
             options.append(read(saving | settings | kept))
@@ -79,16 +79,6 @@ def choose_settings(
     return chosen
 
 
-def _may_quantize(config: Config) -> bool:
-    from trainwright.models.quantize import require_quantizable
-
-    try:
-        require_quantizable(config)
-    except TrainwrightError:
-        return False
-    return True
-
-
 def _kept(config: Config) -> object:
     return config.model.lora, config.model.quantize, config.batch.size
 
@@ -115,7 +105,7 @@ def _settings(shape: Shape, samples: int, ranks: int, task: str, is_adapter: boo
     }
 
 
-def _savings(machine: Machine, *, may_quantize: bool) -> Iterator[Tree]:
+def _savings(machine: Machine, *, has_qlora: bool) -> Iterator[Tree]:
     """Ways to need less memory, each dearer than the last. LoRA comes only when it must."""
     sharded = {"strategy": "fsdp"} if machine.ranks > 1 else {}
     frugal = {"parallel": {**sharded, "activation_checkpointing": True}}
@@ -125,7 +115,7 @@ def _savings(machine: Machine, *, may_quantize: bool) -> Iterator[Tree]:
     yield {"model": {"lora": 16}}
     yield from [{"model": {"lora": 16}, "parallel": sharded}] if sharded else []
     yield {"model": {"lora": 16}, **frugal}
-    if may_quantize:
+    if has_qlora:
         yield _QLORA | frugal
 
 

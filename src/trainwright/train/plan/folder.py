@@ -30,6 +30,7 @@ from trainwright.config.keys import notice
 from trainwright.config.stored import without_secrets
 from trainwright.findings import Finding, Fix, TrainwrightError
 from trainwright.findings.errors import from_os_error
+from trainwright.storage.errors import invalid
 from trainwright.storage.location import is_url, require_writable
 from trainwright.storage.remote import Remote
 from trainwright.train.plan.types import Request
@@ -195,7 +196,7 @@ def _require_free_places(config: Config) -> None:
         summary = (
             f"the export needs a folder of its own, and {Remote(folder)} will hold the run's files"
         )
-        raise TrainwrightError(summary, cause="config-invalid", fix="export to another folder")
+        raise invalid(summary, "export to another folder")
     from trainwright.models.destination import replaceable_files
 
     replaceable_files(folder, f"{out.rstrip('/')}/{CHECKPOINTS}/{checkpoint_name(0)}")

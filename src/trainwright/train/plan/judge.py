@@ -108,7 +108,7 @@ def _ends_in_warmup(plan: Plan) -> Iterator[Finding]:
 
 
 def _idle_ranks(plan: Plan) -> Iterator[Finding]:
-    samples = plan.data.samples_per_step if plan.data else plan.figures.global_batch_size
+    samples = plan.data.pace.samples_per_step if plan.data else plan.figures.global_batch_size
     if samples and math.ceil(samples) < plan.mesh["data"]:
         summary = f"a step takes {samples:,.0f} samples, too few for {plan.machine.ranks} ranks"
         yield notice(summary, "raise the batch size, or start fewer ranks")

@@ -7,14 +7,13 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from trainwright.config import Config
 from trainwright.config.schema import Lora
-from trainwright.findings import Fix
+from trainwright.findings import Fix, TrainwrightError
 from trainwright.findings.text import format_bytes
 from trainwright.train.plan.machine import Machine
 from trainwright.train.plan.types import Load, Memory, Shape
@@ -44,6 +43,7 @@ class Sizer:
     is_uneven: bool
     local_name: str | None = None
     """Where transformers finds the config of `model.name`."""
+    _traced: dict[str, list[Memory]] = field(default_factory=dict)
 
     def load(self, config: Config, machine: Machine) -> Load:
         samples = math.ceil(config.batch.size * self.packed * config.parallel.ways / machine.ranks)
@@ -56,7 +56,10 @@ class Sizer:
 
     def memory(self, config: Config, machine: Machine) -> Memory:
         """That of the pipeline's largest stage."""
-        stages = [self._of_stage(config, machine, at) for at in range(config.parallel.pipeline)]
+        if not (stages := self._traced.setdefault(repr((config, machine)), [])):
+            stages += [
+                self._of_stage(config, machine, at) for at in range(config.parallel.pipeline)
+            ]
         largest = max(stages, key=lambda memory: memory.total)
         return replace(largest, stages=tuple(memory.total for memory in stages))
 
@@ -150,8 +153,10 @@ class Sizer:
             frozen = shape.parameters
             frozen_bytes = 2 if machine.dtype(config.precision) == "bf16" else 4
         if config.model.quantize:
-            whole = frozen - shape.quantizable
-            frozen, frozen_bytes = whole * frozen_bytes + int(shape.quantizable * _NF4), 1
+            from trainwright.models import count_parameters
+
+            small = shape.quantizable or count_parameters(self._local(config), self.tokenizer)[2]
+            frozen, frozen_bytes = (frozen - small) * frozen_bytes + int(small * _NF4), 1
         gradients = 4 * trained // shards
         return Memory(
             weights=gradients + frozen * frozen_bytes // shards,
@@ -211,8 +216,8 @@ def _adapters(config: Config) -> Iterator[tuple[list[str], str, Config]]:
     if model.is_pretrained and not model.lora:
         model, words = replace(model, lora=Lora()), ["model.lora=16"]
         yield words, "train a LoRA adapter instead of the weights", replace(config, model=model)
-    if model.is_pretrained and not (model.quantize or model.weights) and find_spec("bitsandbytes"):
-        in_4_bits = replace(config, model=replace(model, quantize="nf4"))
+    in_4_bits = replace(config, model=replace(model, quantize="nf4"))
+    if not model.quantize and may_quantize(in_4_bits):
         yield [*words, "model.quantize=nf4"], "train an adapter on 4-bit weights", in_4_bits
 
 
@@ -233,3 +238,13 @@ def _saving(memory: Memory, config: Config, machine: Machine) -> int:
 
 def _shards(config: Config, machine: Machine) -> int:
     return config.parallel.shards(machine.ranks, machine.local_ranks)
+
+
+def may_quantize(config: Config) -> bool:
+    from trainwright.models.quantize import require_quantizable
+
+    try:
+        require_quantizable(config)
+    except TrainwrightError:
+        return False
+    return True

@@ -14,16 +14,13 @@ from trainwright.config import Config
 from trainwright.config.schema import Data
 from trainwright.findings import Finding, TrainwrightError
 from trainwright.findings.errors import from_os_error
+from trainwright.storage.errors import invalid
 from trainwright.tokens.tokenizer import BYTES, open_tokenizer
 from trainwright.train.plan.memory import Sizer
-from trainwright.train.plan.types import DataFigures, Shape
-from trainwright.train.schedule import Pace
+from trainwright.train.plan.types import Description, Shape
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-    from trainwright.train.batches import Description
-    from trainwright.train.batches.identity import Identity
 
 
 # The one form of MPT that transformers' class computes. It takes the others without a word.
@@ -43,7 +40,7 @@ class Survey:
     def __init__(self, config: Config, unsound: frozenset[str]) -> None:
         self.problems: list[Finding] = []
         self.shape: Shape | None = None
-        self._description: Description | None = None
+        self.data: Description | None = None
         self._tokenizer: PreTrainedTokenizerBase | None = None
         self._lacks_tokenizer = True
         self._saved = saved[1] if config.out and (saved := saved_state(config.out)) else None
@@ -73,25 +70,6 @@ class Survey:
             with self._noting_problems():
                 Benchmarks(config, self._tokenizer)
 
-    @property
-    def seq_len(self) -> int | None:
-        return self._description.seq_len if self._description else None
-
-    @property
-    def pace(self) -> Pace | None:
-        return self._description.pace if self._description else None
-
-    @property
-    def identity(self) -> Identity | None:
-        return self._description.identity if self._description else None
-
-    @property
-    def data(self) -> DataFigures | None:
-        if self._description is None:
-            return None
-        known = vars(self._description) | vars(self._description.pace)
-        return DataFigures(**{name: known[name] for name in DataFigures.__annotations__})
-
     def sizer(self, config: Config) -> Sizer | None:
         """Where the data is out of reach, every sequence counts as full."""
         data, ratio = self.data, config.data.packing_ratio
@@ -99,7 +77,7 @@ class Survey:
         if self.shape is None or not length:
             return None
         is_uneven = data.is_uneven if data else config.data.task in ("finetune", "preference")
-        packed = (data and ratio != 1 and data.samples_per_step) or config.batch.size
+        packed = (data and ratio != 1 and data.pace.samples_per_step) or config.batch.size
         return Sizer(
             self.shape, self._tokenizer, length, packed / config.batch.size, is_uneven, self._name
         )
@@ -134,12 +112,12 @@ class Survey:
             fix = "name the file with the data paths too, or add data_path=PREFIX"
             raise TrainwrightError("the config names no data", cause="file-not-found", fix=fix)
         try:
-            self._description = self._describe(config)
+            self.data = self._describe(config)
         except TrainwrightError as error:
             self._note_data_problem(error, config)
 
     def _describe(self, config: Config) -> Description:
-        from trainwright.train.batches import describe
+        from trainwright.train.plan.description import describe
 
         shape = self.shape
         description = describe(
@@ -209,11 +187,10 @@ def _require_stock_mpt(architecture: Any) -> None:
     ):
         for name, value in stock.items():
             if getattr(section, name) != value:
-                raise TrainwrightError(
+                raise invalid(
                     f"this MPT has {name}={getattr(section, name)}, and transformers' own class "
                     f"would train it as if it were {value}",
-                    cause="config-invalid",
-                    fix="run the model's own code, if you trust it: model.trust_remote_code=true",
+                    "run the model's own code, if you trust it: model.trust_remote_code=true",
                 )
 
 

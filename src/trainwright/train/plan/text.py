@@ -129,7 +129,7 @@ def _batch(plan: Plan, config: Config) -> str:
         sign = "=" if ranks * rows * passes == size else "in"
         text += f" {sign} {takers} x {rows} at once x {passes:,} accumulated"
     if config.data.packing_ratio != 1 and plan.data:
-        text += f"; packed, they hold {plan.data.samples_per_step:,.0f} examples"
+        text += f"; packed, they hold {plan.data.pace.samples_per_step:,.0f} examples"
     return text
 
 
@@ -140,7 +140,7 @@ def _duration(plan: Plan, config: Config) -> str:
     text = _counted(steps, "step")
     if config.duration.unit != "steps":
         return f"{_length(config.duration)} = {text}"
-    per_epoch = plan.data and plan.data.steps_per_epoch
+    per_epoch = plan.data and plan.data.pace.steps_per_epoch
     return f"{text} = {_counted(float(f'{steps / per_epoch:.3g}'), 'epoch')}" if per_epoch else text
 
 

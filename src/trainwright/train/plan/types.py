@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from trainwright.config import Config
 from trainwright.config.keys import KeyReport
@@ -11,6 +11,10 @@ from trainwright.config.read import Format
 from trainwright.findings import Finding, Fix, Report
 from trainwright.sources.left_out import LeftOut, as_json
 from trainwright.train.plan.machine import Machine
+from trainwright.train.schedule import Pace
+
+if TYPE_CHECKING:
+    from trainwright.train.batches.identity import Identity
 
 _DATA_IN_REPORT = ("samples", "held_out", "truncated", "fully_masked", "example")
 
@@ -35,7 +39,7 @@ class Shape:
     architecture: str
     parameters: int
     trainable: int
-    quantizable: int
+    quantizable: int  # Counted only for QLoRA.
     layers: int
     width: int
     vocabulary: int
@@ -109,24 +113,25 @@ class Figures:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataFigures:
-    """Of `batches.Description`, which the launcher could not unpickle without importing numpy."""
+class Description:
+    """Of the data's one epoch. For pretraining, tokens are judged by each source's first rows."""
 
-    task: str
-    longest: int
-    is_uneven: bool
+    task: Literal["pretrain", "finetune", "preference"]
     layout: str
+    seq_len: int
+    longest: int  # The tokens of the longest example, or pair.
+    is_uneven: bool
     samples: int
     held_out: int
-    steps_per_epoch: int | None
-    samples_per_step: float | None
+    pace: Pace
     tokens: int
     trained_tokens: int
-    truncated: int
-    fully_masked: int
-    example: tuple[tuple[str, bool], ...]  # Spans of text, each trained or not.
+    truncated: int  # Records that are cut to `seq_len`, and still trained on.
+    fully_masked: int  # Records that are left out, since they have no token to train on.
+    example: tuple[tuple[str, bool], ...]  # Spans of the user's text, each trained or not.
     left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
+    identity: Identity | None  # None in a plan, which the launcher reads without numpy.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +145,7 @@ class Plan:
     unsound: frozenset[str] = frozenset()  # Fields of the config that only hold stand-ins.
     figures: Figures = Figures()
     shape: Shape | None = None
-    data: DataFigures | None = None
+    data: Description | None = None
     memory: Memory | None = None
     pipeline: Pipeline | None = None
     remedies: tuple[Fix, ...] = ()  # If that is more than the machine has.

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trainwright.checkpoints.state import RunState
-from trainwright.config.schema import Config, Data, Objective, Optimizer, Source, span
+from trainwright.config.schema import Config, Data, Objective, Optimizer, span
 from trainwright.findings.text import format_list
 from trainwright.models.settings import loss_weights
 from trainwright.sources.left_out import Account, LeftOut
 from trainwright.sources.parts import File
 from trainwright.sources.splits import TRAIN, marked_split
-from trainwright.storage.errors import invalid
 from trainwright.tokens.example import Example, require_known_tokens
-from trainwright.train.batches.finetuning import Examples
-from trainwright.train.batches.identity import Identity
-from trainwright.train.batches.pairs import Pairs
+from trainwright.train.batches.finetuning import Examples, Pairs
 from trainwright.train.batches.reader import Part, source_name
-from trainwright.train.batches.sources import Resolved, provenance_of
+from trainwright.train.batches.sources import Resolved, require_same_tokenizer
 from trainwright.train.batches.splits import Splits
 from trainwright.train.batches.windows import Windows
-from trainwright.train.schedule import Pace
+from trainwright.train.plan.types import Description
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,32 +31,6 @@ _KEYS_OF_THE_OTHER_TASK = {
     "finetuning": ("mask_eos_loss", "mask_pad_loss", "isolate_documents", "document_weighting"),
     "pretraining": ("train_on_responses", "train_on_prompts", "prompt_style", "packing_ratio"),
 }
-
-
-@dataclass(frozen=True)
-class Description:
-    """Counts are of one epoch. For pretraining, tokens are judged by each source's first rows."""
-
-    task: Literal["pretrain", "finetune", "preference"]
-    layout: str
-    seq_len: int
-    longest: int
-    """The tokens of the longest example, or pair."""
-    is_uneven: bool
-    samples: int
-    held_out: int
-    pace: Pace
-    tokens: int
-    trained_tokens: int
-    truncated: int
-    """Records that are cut to `seq_len`, and still trained on."""
-    fully_masked: int
-    """Records that are left out, since they have no token to train on."""
-    example: tuple[tuple[str, bool], ...]
-    """The first finetuning example in spans of text, each trained or not. It is the user's text."""
-    notes: tuple[str, ...]
-    left_out: tuple[LeftOut, ...]
-    identity: Identity
 
 
 def describe(
@@ -87,7 +57,7 @@ def describe(
         longest=splits.longest_sample,
         is_uneven=splits.is_uneven,
         samples=mix.size,
-        held_out=sum(held.size for held in splits.evaluation.values()),
+        held_out=sum(held.size for held in splits.evaluated.values()),
         pace=splits.pace,
         tokens=tokens,
         trained_tokens=trained_tokens,
@@ -98,17 +68,6 @@ def describe(
         left_out=tuple(Account(left_out(config, splits))),
         identity=splits.identity,
     )
-
-
-def require_same_tokenizer(source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
-    made = provenance_of(source)
-    if made and not made.matches(tokenizer.get_vocab()):
-        raise invalid(
-            f"{source_name(source)} was tokenized with {made.tokenizer}, and its ids mean other "
-            "text to this run's tokenizer",
-            "prepare the data again with the model's tokenizer, or train with the data's; if the "
-            "ids do fit the model, add data.accept_other_tokenizer=true",
-        )
 
 
 def _spans(
@@ -148,7 +107,7 @@ def _notes(
         marks = {marked_split(os.path.basename(part.name)) for part in source.parts}
         if len(sources.train) > 1 and not source.split and marks and not marks & {None, TRAIN}:
             yield f"{name} is named like held-out data, and is trained on as `data.train` asks"
-    if config.data.eval and not splits.evaluation:
+    if config.data.eval and not splits.evaluated:
         yield "the evaluation data holds no sample, so nothing is evaluated"
 
 
@@ -197,6 +156,6 @@ def _samples(splits: Splits) -> Iterator[LeftOut]:
     why = why if rest < splits.samples_per_step else "data.epoch_batches ends it"
     yield LeftOut(what, rest, why, source_name(mix.parts[0].source))
     if held := splits.held_out:
-        rest = sum(map(len, held)) - sum(each.size for each in splits.evaluation.values())
+        rest = sum(map(len, held)) - sum(each.size for each in splits.evaluated.values())
         why = "evaluation.samples allows no more"
         yield LeftOut("held-out samples", rest, why, source_name(held[0].source))
