@@ -7,7 +7,7 @@ PEERS := $(VENV)-interop
 SLURM := $(VENV)-slurm
 BENCHMARKS := $(filter-out %_support.py %/gpu_trial.py,$(wildcard benchmarks/*.py))
 
-.PHONY: demo test test-slow test-grid test-slurm lint format interop bench gpu-trial docs constraints clean
+.PHONY: demo test test-slow test-grid test-slurm lint format interop bench gpu-trial docs releases constraints clean
 
 demo: $(VENV)/.train
 	$(BIN)/trainwright demo
@@ -48,6 +48,10 @@ gpu-trial:
 docs: $(VENV)/.dev
 	$(BIN)/python -m trainwright.explain.pages docs
 	$(BIN)/python scripts/draw_diagnosis.py
+
+# Reads the libraries' releases from pip's index, which takes about a quarter of an hour.
+releases: $(VENV)/.dev
+	$(BIN)/python scripts/releases
 
 # Pin what a fresh development environment resolves to today, around the torch that is pinned.
 constraints:

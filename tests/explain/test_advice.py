@@ -181,6 +181,18 @@ def test_a_complaint_without_a_class_fails_a_job_only_where_it_is_all_that_there
     assert explain(f"starting\nreading\nwarming up\n{message}").status == "ok"
 
 
+def test_a_piece_of_a_known_message_gets_its_advice():
+    finding = first("one of the variables needed for gradient")
+    assert finding.confidence == "possible"
+    assert "changed in place" in finding.summary
+
+
+def test_a_few_unknown_words_are_not_ok():
+    report = explain("the tiles went astray in worker 3")
+    assert (report.status, report.findings[0].cause) == ("warning", "not-checked")
+    assert report.findings[0].fixes[-1].command.endswith("the+tiles+went+astray+in+worker")
+
+
 @pytest.mark.parametrize(
     "excerpt",
     [

@@ -9,6 +9,7 @@ from trainwright.explain.log import Log
 from trainwright.explain.patterns import Patterns, compiled, literal_words
 from trainwright.explain.rule import Role, parse
 from trainwright.explain.rules import OF_LIBRARIES, RULES
+from trainwright.explain.verdict import Verdict
 from trainwright.findings import Fix
 from trainwright.findings.catalogue import CAUSES
 
@@ -19,6 +20,12 @@ ALL_RULES = (
     exits.FAILED,
     progress.NAN_LOSS,
 )
+
+
+@pytest.fixture(autouse=True)
+def without_exact_fixes(monkeypatch):
+    """They go with any rule's own, and test_drift.py has them."""
+    monkeypatch.setattr(Verdict, "_exact_fix", lambda *_: None)
 
 
 def each(rules):

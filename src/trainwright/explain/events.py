@@ -56,6 +56,7 @@ LAST_WORDS = Rule(
 )
 
 _WRAPPED_LINES = 5
+_FEWEST_WORDS = 4
 _FROM_SCHEDULER = ("terminated-externally", "host-oom", "node-lost")
 _BUG = lazy(r"(Key|Type|Index|Name|Attribute|ZeroDivision|UnboundLocal|Syntax)Error\b")
 _OF_THE_MACHINE = lazy(
@@ -224,6 +225,17 @@ def read_error_line(line: Line) -> Event:
     error = replace(line, text=quoted[0]) if quoted else line
     event = _guess([error], line.text) or Event(LAST_WORDS, line, "")
     return replace(event, line=line, summary=line.text)
+
+
+def read_piece(line: Line) -> Event | None:
+    """A few bare words, as a piece of the only known message that holds them, or by a guess."""
+    words = line.text.strip(" .\"'").lower()
+    if len(words.split()) < _FEWEST_WORDS:
+        return None
+    rules = [rule for rule in RULES if rule.role is Role.ERROR and words in rule.example.lower()]
+    if len(rules) == 1:
+        return Event(rules[0], line, rules[0].summary)
+    return None if (guessed := read_error_line(line)).rule is LAST_WORDS else guessed
 
 
 def is_harmless(line: Line) -> bool:

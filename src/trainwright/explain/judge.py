@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from trainwright.explain import blame, exits, hangs
-from trainwright.explain.events import LAST_WORDS, Event, read_error_line
+from trainwright.explain import blame, exits, hangs, leads
+from trainwright.explain.events import LAST_WORDS, Event, read_error_line, read_piece
 from trainwright.explain.lines import Line
 from trainwright.explain.log import Log
 from trainwright.explain.patterns import lazy
@@ -27,6 +27,7 @@ _MAPS_DATA = lazy(r"\A\S*(indexed_dataset|memmap|datasets/table)")  # The innerm
 _EXTERNAL = "terminated-externally"
 _BEFORE_NAN = Fix("stop at the first loss that is not finite: this error may only follow from it")
 _LAST_RUN = Fix("if this crash is from an earlier run, explain the last run's output alone")
+_WHOLE_OUTPUT = Fix("give the whole output of the job, with its traceback if it has one")
 _ONCE_TRAINED = {
     "network-interface": ("node-lost", hangs.OTHER_LOGS),
     "rendezvous-unreachable": ("node-lost", hangs.OTHER_LOGS),
@@ -50,6 +51,9 @@ def judge(log: Log) -> Report:
         return Report.of(restated(finding, log.job.platform) for finding in log.verdicts)
     if verdict := root_cause(log) or _cut_out(log):
         return Report.of(verdict.findings(log.job.platform, log.job.versions))
+    fragments = [progress.fragment for progress in log.progress.values()]
+    if not log.events and all(fragments) and (line := next(iter(fragments), None)):
+        return Report.of([_too_little(line)])
     return Report.of(map(_survived, islice(_crashes(log), 1)))
 
 
@@ -151,6 +155,13 @@ def _survived(crash: Event) -> Finding:
     return Finding(crash.rule.cause, summary, "note", evidence=(quote(crash.line),))
 
 
+def _too_little(line: Line) -> Finding:
+    """A few words that no rule knows may be a piece of an error, and show no healthy job."""
+    summary = "this is too little to judge: it shows no known error, and no progress either"
+    fixes = tuple(filter(None, (_WHOLE_OUTPUT, leads.search(line.text, ""))))
+    return Finding("not-checked", summary, "warning", evidence=(quote(line),), fixes=fixes)
+
+
 def _before_aftermath(log: Log, aftermath: list[Event]) -> Verdict:
     """The rank that the others missed may have printed its error, and not raised it."""
     verdict, first = hangs.judge_aftermath(log, aftermath), aftermath[0]
@@ -223,7 +234,7 @@ def _guessed(progress: Progress, end: int) -> Verdict | None:
 
 def _suggested(error: Event) -> Verdict:
     suspects = tuple(dict.fromkeys((error.rule.cause, "unknown-failure")))
-    return replace(Verdict.of(error, []), suspects=suspects)
+    return replace(Verdict.of(error, []), suspects=suspects, confidence="possible")
 
 
 def _last_words(log: Log) -> Verdict | None:
@@ -232,6 +243,8 @@ def _last_words(log: Log) -> Verdict | None:
         return None
     for progress in log.progress.values():
         if last := progress.last_error:
+            if last is progress.fragment and (error := read_piece(last)):
+                return _suggested(error)
             return _guessed(progress, progress.last_number) or _suggested(read_error_line(last))
     return None
 
@@ -243,6 +256,8 @@ def _cut_out(log: Log) -> Verdict | None:
     for progress in log.progress.values():
         if progress.is_excerpt and progress.quoted:
             return _suggested(read_error_line(progress.quoted))
+        if (line := progress.fragment) and len(log.progress) == 1 and (error := read_piece(line)):
+            return _suggested(error)
     for event in log.events:  # Python goes on after these, but nothing shows that the job did.
         raised, is_excerpt = event.raised, log.progress[event.line.source].is_excerpt
         is_aside = raised and (

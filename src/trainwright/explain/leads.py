@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from itertools import filterfalse, islice
 
 from trainwright.explain.libraries import TRACKERS, library_of
@@ -35,6 +36,7 @@ _BOILERPLATE = (
     r"(\w+ )?(issue|bug|feature)|\bplease (see|refer|track|visit)\b|\b(logs?|trace\w*) (above|for)"
     r"|config\.verbose"
 )
+_FROM_A_MODULE = r"(module named|module|import name \S+ from) '(?P<name>\w+)['.]"
 # A word that holds a path, an address, a masked secret, a number or a hash; `fp16` is none.
 _PARTICULAR = r"[/\\@]|\*\*\*|(?<![a-z\d])\d|\d[a-z]+\d|\d{3}"
 
@@ -76,6 +78,26 @@ def other_versions(raised: Raised | None, message: str) -> Fix:
         f"{printable(format_list(names)) if names else 'the libraries'} with the calling code, or "
         "go back to the releases that the project pins"
     )
+
+
+def hiding(message: str, raised: Raised | None) -> Fix | None:
+    """Where Python found a file of the job's in place of a library, or the reverse."""
+    if not (said := compiled(_FROM_A_MODULE).search(message)):
+        return None
+    name = said["name"]
+    if name not in TRACKERS and name not in sys.stdlib_module_names:
+        return None
+    frames = raised.frames if raised else ()
+    files = [*re.findall(r"\((\S+\.py)\)", message), *(frame.file for frame in frames)]
+    ending = rf"(^|/){name}(\.py|/__init__\.py)$" if name == "datasets" else rf"(^|/){name}\.py$"
+    for file in (file.replace("\\", "/") for file in files):
+        is_installed = re.search(r"(?i)-packages/|/lib(64)?/", file) or library_of(file)
+        if re.search(ending, file) and not is_installed:
+            own = mask_secrets(printable(file.removesuffix("/__init__.py")))
+            return Fix(f"rename your own {own}: Python imports it in place of the package `{name}`")
+    if f"'{name}' is not a package" in message:
+        return Fix(f"rename your own {name}.py: Python imports it in place of the package")
+    return None
 
 
 def search(message: str, library: str) -> Fix | None:

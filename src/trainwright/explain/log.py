@@ -130,7 +130,9 @@ _SAMPLED: Patterns[Record] = Patterns(
         (rf"\b(nnodes|num_nodes|num_machines)\W{{1,40}}(?P<n>{_N})\b", Job._node_count),
         (r"^(?P<host>[\w.-]+):\d+:\d+ \[\d+\] NCCL ", Job._node),
         (
-            r"\b(nccl|torch|pytorch|transformers|deepspeed|flash\Wattn)\W+(info: )?version\b",
+            r"\b(nccl|torch|pytorch|transformers|deepspeed|flash\Wattn|trl|peft|accelerate|datasets"
+            r"|diffusers|vllm|triton|numpy|bitsandbytes)\W+(info: )?version\b"
+            r"|LLM engine \(",
             Job._versions,
         ),
         (r"\] via P2P/", _sets("uses_p2p")),

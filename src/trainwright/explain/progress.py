@@ -69,6 +69,7 @@ _QUOTES_A_FAILURE = (
     r"|^(Exception has|Error) occurred|^Error executing job|^loc\(.*\): error:"
     r"|NCCL WARN .*\b(failure|could not|error)\b"
 )
+_MEASURE = lazy(r"[:=] ?\d+\.\d+%?(\s|$)")
 _OF_THE_LAUNCHER = lazy(r"Process \d+ \w+ successfully|worker group finished")
 _NAMES_ITS_RANK = lazy(r"(?i)(?:^|\[)(?:global )?rank[ :=]*(\d{1,7})\b")
 
@@ -234,6 +235,16 @@ class Progress:
             if is_error and self.ends_with(line) and not is_harmless(line):
                 return line
         return None
+
+    @property
+    def fragment(self) -> Line | None:
+        """The last of a file's few lines, if they show neither progress nor anything harmless."""
+        lines = self._since_last_step
+        is_bare = self.last_number <= _LAST_WORDS and not (self.steps or self.has_finished)
+        if not (is_bare and lines) or any(_MEASURE.search(line.text) for line in lines):
+            return None
+        is_phrase = len(lines[-1].text.split()) > 2
+        return lines[-1] if is_phrase and not any(map(is_harmless, lines)) else None
 
     @property
     def is_excerpt(self) -> bool:

@@ -10,6 +10,7 @@ from trainwright.explain.events import Event
 from trainwright.explain.libraries import library_of
 from trainwright.explain.lines import LONGEST as LONGEST_LINE
 from trainwright.explain.lines import Line
+from trainwright.explain.patterns import lazy
 from trainwright.explain.rule import Role, Rule, Stated
 from trainwright.explain.rules import OF_LIBRARIES
 from trainwright.explain.tracebacks import Raised
@@ -21,6 +22,8 @@ from trainwright.findings.text import excerpt, format_ranks, printable
 _MOST_SUSPECTS = 4
 _MOST_QUOTES = 5
 _OF_THE_CALLER = ("user-exception", "config-invalid", "dtype-mismatch", "library-limit")
+_UNEXPLAINED = ("user-exception", "unknown-failure")
+_LACKS_A_NAME = lazy(r"import|No module|attribute|argument|defined|KeyError|[Mm]odel|Transformers")
 _LONGEST, _ROOM_FOR_A_MESSAGE, _LEAD_IN = 300, 80, 60
 
 
@@ -69,6 +72,12 @@ class Verdict:
         self, platform: Platform, versions: Stated, *, name_ranks: bool = True
     ) -> list[Finding]:
         """One finding or, where the log does not decide, one for each suspect."""
+        exact = self._exact_fix(versions)
+        is_general = exact and exact.command and not self.events[0].rule.library
+        if is_general and self.suspects[0] in _UNEXPLAINED:
+            sure: Confidence = "likely" if self.confidence == "proven" else self.confidence
+            blamed = replace(self, suspects=("version-mismatch",), confidence=sure)
+            return blamed.findings(platform, versions, name_ranks=name_ranks)
         cause, *others = self.suspects[:_MOST_SUSPECTS]
         summary = cleaned(self.summary)
         if name_ranks and self.is_own and self.ranks:
@@ -78,6 +87,8 @@ class Verdict:
                 f"{summary}{'' if summary.endswith('.') else '.'} Perhaps {CAUSES[cause].title}"
             )
         rule = self._rule_for(cause)
+        fixes = [*self._fixes(rule, platform, versions)]
+        fixes.insert(1 if rule.library and rule.confidence == "proven" else 0, exact)
         first = Finding(
             cause,
             summary,
@@ -86,10 +97,22 @@ class Verdict:
             hosts=tuple(map(cleaned, self.hosts)),
             evidence=tuple(dict.fromkeys(self._evidence()))[:_MOST_QUOTES],
             why=rule.why or (CAUSES[cause].why if cause in CAUSES else ""),
-            fixes=tuple(dict.fromkeys(filter(None, self._fixes(rule, platform, versions)))),
+            fixes=tuple(dict.fromkeys(filter(None, fixes))),
             notes=(*map(cleaned, self.notes), *(f"source: {url}" for url in rule.sources[:1])),
         )
         return [first, *(self._alternative(other, first, platform) for other in others)]
+
+    def _exact_fix(self, versions: Stated) -> Fix | None:
+        """For a name that is missing: the file that hides it, or the releases that have it."""
+        if not (self.events and self.is_own):
+            return None
+        error = self.events[0]
+        text = f"{error.line.text}\n{error.message}"
+        if not _LACKS_A_NAME.search(text):
+            return None
+        from trainwright.explain import drift  # Few logs need it.
+
+        return leads.hiding(text, error.raised) or drift.advice(text, error.raised, versions)
 
     def _rule_for(self, cause: str) -> Rule:
         """The rule of the message that showed this cause; an empty one if none did."""
