@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -94,6 +95,37 @@ def test_the_first_node_outlasts_the_others(tmp_path, two_nodes):
         first.wait(2)
     (tmp_path / "go").touch()
     assert (first.wait(), second.wait()) == (0, 0)
+
+
+SAVING_NODE = """
+import sys
+from pathlib import Path
+from trainwright.launch import run_job
+from trainwright.launch.job import Job, Layout, Supervision
+
+layout = Layout(1, 2, int(sys.argv[1]), 2, int(sys.argv[1]))
+job = Job(command=(sys.executable, "job.py"), layout=layout)
+limits = Supervision(run_dir=Path("run"), grace=3, saved_so_far=lambda: Path("save").stat().st_size)
+sys.exit(run_job(job, limits).exit_status)
+"""
+
+
+@pytest.mark.slow
+def test_a_save_outlasts_the_grace_on_a_node_that_was_not_told_to_stop(tmp_path):
+    body = """
+        signal.signal(signal.SIGTERM, lambda *_: ready(f"told{RANK}"))
+        with open("save", "ab", 0) as save:
+            ready()
+            while not Path("told0").exists() or time.time() < os.path.getmtime("told0") + 6:
+                save.write(b"x"), time.sleep(0.05)
+        ready(f"saved{RANK}")
+    """
+    script(tmp_path, body)
+    nodes = [subprocess.Popen([sys.executable, "-c", SAVING_NODE, n], cwd=tmp_path) for n in "01"]
+    pid_in(tmp_path / "ready0"), pid_in(tmp_path / "ready1")
+    nodes[1].terminate()
+    assert [node.wait() for node in nodes] == [128 + signal.SIGTERM] * 2
+    assert (tmp_path / "saved0").exists()
 
 
 def test_separate_run_directories_say_how_to_merge_and_merge(tmp_path, two_nodes):

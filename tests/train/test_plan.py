@@ -323,6 +323,13 @@ def test_with_no_config_qlora_is_the_last_resort_and_a_run_stays_with_it(monkeyp
     assert roomy.resumes_from == "step-3" and "QLoRA" not in notices(roomy)
 
 
+@pytest.mark.slow
+def test_4_bits_are_offered_where_an_adapter_is_not_enough():
+    large = "model.settings={n_embd: 4096, n_layer: 32, n_head: 32}"
+    plan = quick(large, "model.quantize=null", gpu="card", memory=8 * GIB)
+    assert plan.shape.quantizable == 0 and "model.quantize=nf4 (" in plan.remedies[0].text
+
+
 def test_with_no_config_4_bits_imply_an_adapter_and_need_a_base_of_their_own():
     assert quick("model.quantize=nf4").config.model.lora.rank == 16
     assert "original weights" in errors(quick("model.quantize=nf4", "model.weights=base"))[0]
