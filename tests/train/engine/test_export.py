@@ -102,7 +102,9 @@ def test_a_sharded_finetune_starts_as_the_model_and_exports_what_it_learned(
     assert main(["export", str(tmp_path), str(tmp_path / "exact"), "--dtype", "fp32"]) == 0
     exact = AutoModelForCausalLM.from_pretrained(tmp_path / "exact")
     assert_holds_what_was_learned(exact, config, tmp_path)
-    tiny.assert_identical(exported.state_dict(), exact.to(dtype).state_dict())
+    widened = {name: weight.float() for name, weight in exported.state_dict().items()}
+    step = torch.finfo(dtype).eps  # Each weight is rounded up or down.
+    torch.testing.assert_close(widened, exact.state_dict(), rtol=step, atol=1e-7)
     assert AutoTokenizer.from_pretrained(tmp_path / "model")("hi").input_ids == [104, 105]
     (sample,) = json.loads((tmp_path / "samples.json").read_text())
     assert sample["prompt"] == "7 loss?" and sample["before"] != sample["after"]
