@@ -13,13 +13,11 @@ from trainwright.explain.patterns import lazy
 from trainwright.explain.rules import TIMED_OUT
 from trainwright.explain.verdict import Verdict
 from trainwright.findings import Fix
+from trainwright.findings.catalogue import CAUSES
 from trainwright.findings.text import format_list, format_ranks
 from trainwright.findings.vote import grouped, minority
 
-WATCH = Fix(
-    "run it under the guard, which compares the ranks' collectives and stacks as they wait:",
-    "trainwright run -- YOUR LAUNCH COMMAND",
-)
+WATCH = CAUSES["rank-stalled"].fixes[0]  # The same fix, so that a report gives it once.
 PROBE = Fix(
     "try collectives alone; if they hang too, the job's code is not at fault:",
     "trainwright check --probe",

@@ -203,8 +203,9 @@ LAUNCH = (
             ),
             Fix("start every node, with the same `--nnodes` and its own `--node-rank`"),
             Fix(
-                "give the first node's IP address in place of its name, and open the port; on one "
-                "machine use 127.0.0.1, or torchrun's `--standalone`"
+                "give the first node's IP address in place of its name, or put the nodes' names in "
+                "/etc/hosts, and open the port; on one machine use 127.0.0.1, or torchrun's "
+                "`--standalone`"
             ),
         ),
     ),
@@ -288,7 +289,8 @@ RANKS = (
         "default and gloo 30.",
         fixes=(
             Fix(
-                "see the line at which the late rank stands, a minute into the wait:",
+                "run it under the guard, which compares the ranks' collectives and shows the line "
+                "at which the late rank stands, a minute into the wait:",
                 "trainwright run -- YOUR LAUNCH COMMAND",
             ),
             Fix(
