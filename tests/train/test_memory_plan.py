@@ -8,6 +8,7 @@ import pytest
 from tests.config.samples import notices, write
 from trainwright.cli.main import main
 from trainwright.train.plan import Machine, Request, make_plan
+from trainwright.train.plan import memory as sizing
 from trainwright.train.plan import trace as rehearsal
 
 GIB = 1 << 30
@@ -86,6 +87,7 @@ def test_five_blocks_stand_for_all(overrides, monkeypatch):
     overrides = ["model.settings.num_hidden_layers=9", "model.settings.vocab_size=999", *overrides]
     thinned = plan_for(4, 800, *overrides).memory
     monkeypatch.setattr(rehearsal, "_NEIGHBOURS", 100)
+    monkeypatch.setattr(sizing, "_TRACED", {})
 
     whole = plan_for(4, 800, *overrides).memory
 
@@ -97,6 +99,7 @@ def test_five_blocks_stand_for_all(overrides, monkeypatch):
 def test_where_the_trace_fails_a_formula_stands_in_and_says_so(overrides, monkeypatch):
     traced = plan_for(8, 800, *overrides).memory
     monkeypatch.delattr(rehearsal, "FakeTensorMode")
+    monkeypatch.setattr(sizing, "_TRACED", {})
 
     plan = plan_for(8, 800, *overrides)
 

@@ -35,7 +35,7 @@ data:
   train: {train}
   eval: {val}
 batch: 16
-duration: 400 steps
+duration: 200 steps
 optimizer: {{lr: 6e-3}}
 evaluation:
   every: 50 steps

@@ -7,12 +7,12 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from trainwright.config import Config
-from trainwright.config.schema import Lora
+from trainwright.config.schema import Batch, Lora
 from trainwright.findings import Fix, TrainwrightError
 from trainwright.findings.text import format_bytes
 from trainwright.train.plan.machine import Machine
@@ -30,6 +30,7 @@ _LOGITS_ON_GPU, _LOGITS_ON_CPU = 3 << 29, 128 << 20  # The loss takes them in ch
 _CPU_TOKENS = 1024
 _NF4 = 4.5 / 8  # Bytes a weight, with its share of the scales.
 _ADAPTER = 0.02  # The size of a LoRA adapter, at most, as a share of the model.
+_TRACED: dict[str, Memory] = {}  # A trace takes seconds, and a plan asks for some twice.
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,12 @@ class Sizer:
 
     shape: Shape
     tokenizer: PreTrainedTokenizerBase | None
+    seq_len: int | None
     length: int  # Of the longest sequence.
     packed: float  # The examples that a step takes for each of `batch.size`.
     is_uneven: bool
     local_name: str | None = None
     """Where transformers finds the config of `model.name`."""
-    _traced: dict[str, list[Memory]] = field(default_factory=dict)
 
     def load(self, config: Config, machine: Machine) -> Load:
         samples = math.ceil(config.batch.size * self.packed * config.parallel.ways / machine.ranks)
@@ -52,38 +53,47 @@ class Sizer:
     def outline(self, config: Config) -> PreTrainedModel:
         from trainwright.models.architecture import outline
 
-        return outline(self._local(config), self.tokenizer)
+        return outline(self._step(config), self.tokenizer)
 
     def memory(self, config: Config, machine: Machine) -> Memory:
         """That of the pipeline's largest stage."""
-        if not (stages := self._traced.setdefault(repr((config, machine)), [])):
-            stages += [
-                self._of_stage(config, machine, at) for at in range(config.parallel.pipeline)
-            ]
+        stages = [self._of_stage(config, machine, at) for at in range(config.parallel.pipeline)]
         largest = max(stages, key=lambda memory: memory.total)
         return replace(largest, stages=tuple(memory.total for memory in stages))
 
-    def _local(self, config: Config) -> Config:
-        return replace(
-            config, model=replace(config.model, name=self.local_name or config.model.name)
+    def _step(self, config: Config) -> Config:
+        """Only what decides a step's tensors, so that configs that share it share a trace."""
+        return Config(
+            model=replace(config.model, name=self.local_name or config.model.name),
+            tokenizer=config.tokenizer,
+            data=replace(config.data, train=(), eval=(), seq_len=self.seq_len),
+            batch=Batch(micro=config.batch.micro),
+            optimizer=replace(config.optimizer, lr=1.0),
+            precision=config.precision,
+            parallel=config.parallel,
         )
 
     def _of_stage(self, config: Config, machine: Machine, stage: int) -> Memory:
-        load = self.load(config, machine)
-        try:
-            from trainwright.train.plan.trace import trace_memory
-
-            with _silence():
-                memory = trace_memory(self._local(config), self.tokenizer, load, machine, stage)
-        except Exception as error:  # It rests on private parts of torch, and on the model's code.
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            memory = replace(self._formula(config, load, machine), untraced=reason[:200])
+        step = self._step(config), self.load(config, machine), replace(machine, memory=None), stage
+        if (key := repr((self.shape, step))) not in _TRACED:
+            _TRACED[key] = self._trace(*step)
+        memory = _TRACED[key]
         allowance = _CONTEXT + _NCCL * (machine.ranks > 1) + int(memory.tensors * _FRAGMENTATION)
         return replace(
             memory,
             allowance=allowance if machine.gpu else 0,
             saving=_saving(memory, config, machine),
         )
+
+    def _trace(self, config: Config, load: Load, machine: Machine, stage: int) -> Memory:
+        try:
+            from trainwright.train.plan.trace import trace_memory
+
+            with _silence():
+                return trace_memory(config, self.tokenizer, load, machine, stage)
+        except Exception as error:  # It rests on private parts of torch, and on the model's code.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            return replace(self._formula(config, load, machine), untraced=reason[:200])
 
     def fits(self, config: Config, machine: Machine, share: float = 1.0) -> Memory | None:
         """Its memory, if that is within `share` of the device's."""

@@ -78,9 +78,9 @@ class Survey:
             return None
         is_uneven = data.is_uneven if data else config.data.task in ("finetune", "preference")
         packed = (data and ratio != 1 and data.pace.samples_per_step) or config.batch.size
-        return Sizer(
-            self.shape, self._tokenizer, length, packed / config.batch.size, is_uneven, self._name
-        )
+        packed /= config.batch.size
+        seq_len = config.data.seq_len or (data.seq_len if data else None)
+        return Sizer(self.shape, self._tokenizer, seq_len, length, packed, is_uneven, self._name)
 
     def _find_model(self, config: Config, unsound: frozenset[str]) -> tuple[Config, frozenset[str]]:
         """A checkpoint gives its config and its tokenizer. The ranks convert its weights."""
