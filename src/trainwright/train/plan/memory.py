@@ -165,7 +165,7 @@ class Sizer:
         if config.model.quantize:
             from trainwright.models import count_parameters
 
-            small = shape.quantizable or count_parameters(self._local(config), self.tokenizer)[2]
+            small = shape.quantizable or count_parameters(self._step(config), self.tokenizer)[2]
             frozen, frozen_bytes = (frozen - small) * frozen_bytes + int(small * _NF4), 1
         gradients = 4 * trained // shards
         return Memory(
