@@ -15,7 +15,7 @@ from trainwright.explain import exits
 from trainwright.explain.exits import Exit
 from trainwright.explain.guesses import GUESSES
 from trainwright.explain.lines import LONGEST, Line
-from trainwright.explain.patterns import Patterns, compiled, lazy
+from trainwright.explain.patterns import Patterns, compiled, lazy, search_parts
 from trainwright.explain.rule import Role, Rule
 from trainwright.explain.rules import COMMON, NO_GROUP, RULES, SHAPES
 from trainwright.explain.tracebacks import Raised
@@ -255,7 +255,7 @@ def _guess(lines: list[Line], context: str) -> Event | None:
     """The first that fits, so that the patterns of the rest are never compiled."""
 
     def matches(rule: Rule, text: str) -> Iterator[tuple[Rule, re.Match[str]]]:
-        return ((rule, match) for p in rule.patterns if (match := compiled(p).search(text)))
+        return ((rule, match) for p in rule.patterns if (match := search_parts(p, text)))
 
     return next(filter(None, (_best(partial(matches, r), lines, context) for r in GUESSES)), None)
 

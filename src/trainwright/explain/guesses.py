@@ -3,6 +3,7 @@
 Few lines come this far, so these patterns are not indexed, and need no whole words.
 """
 
+from trainwright.explain.patterns import AND
 from trainwright.explain.rule import Role, Rule
 from trainwright.explain.rules import FAMILIES, LEFTOVERS, SHAPES
 from trainwright.findings import Fix
@@ -48,7 +49,7 @@ DECODES_DATA = (
 
 def says(*ideas: str) -> str:
     """A message with words for each idea, in any order. Python words its own errors otherwise."""
-    return r"^(?!(Type|Name|Attribute)Error)" + "".join(rf"(?=.*\b({idea})\b)" for idea in ideas)
+    return AND.join([r"^(?!(Type|Name|Attribute)Error)", *(rf"^(?=.*\b({i})\b)" for i in ideas)])
 
 
 def guess(cause: str, patterns: list[str], example: str, step: str, within: str = "") -> Rule:

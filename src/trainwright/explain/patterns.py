@@ -16,6 +16,7 @@ from typing import Any, AnyStr, Generic, TypeVar, cast
 T = TypeVar("T")
 V = TypeVar("V")
 Words = frozenset[bytes]
+AND = "(?#and)"  # Between parts that each look at a line from its start.
 
 _LETTERS = bytes(ord(chr(c).lower()) if chr(c) in ascii_letters else 32 for c in range(256))
 
@@ -78,6 +79,14 @@ def compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
+def search_parts(pattern: str, text: str) -> re.Match[str] | None:
+    """`search`, which compiles what follows an `AND` only if all before it has matched."""
+    for part in pattern.split(AND):
+        if not (match := compiled(part).search(text)):
+            break
+    return match
+
+
 class _Lazy:
     def __init__(self, pattern: Any, flags: int) -> None:
         self._source = pattern, flags
@@ -91,17 +100,19 @@ def lazy(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
     return cast("re.Pattern[AnyStr]", _Lazy(pattern, flags))
 
 
-def _keys_of(patterns: list[str]) -> Iterator[Iterable[bytes]]:
-    """For each pattern, words of which every match holds one. A long word is probably rare.
-
-    Most have one outside their groups. That is found for all at once, which keeps start-up short.
-    """
+def _outside_groups(patterns: list[str]) -> list[bytes]:
+    """The text that every match of each holds. It is found for all at once, which is faster."""
     outside, groups = _WILDCARD.sub("~", _SEPARATOR.sub(" ", "\n".join(patterns))), 1
     while groups:
         outside, groups = _PLAIN_GROUP.subn("~", outside)
     lines = _OPTIONAL.sub("~", outside).lower().encode().split(b"\n")
-    for pattern, line in zip(patterns, lines, strict=True):
-        if b"|" not in line and (long_words := _LONG_WORD.findall(line)):
+    return [b"" if b"|" in line else line for line in lines]
+
+
+def _keys_of(patterns: list[str]) -> Iterator[Iterable[bytes]]:
+    """For each pattern, words of which every match holds one. A long word is probably rare."""
+    for pattern, outside in zip(patterns, _outside_groups(patterns), strict=True):
+        if long_words := _LONG_WORD.findall(outside):
             yield [max(long_words, key=len)]
         else:
             yield {max(sorted(words), key=len) for words in literal_words(pattern)}
@@ -117,7 +128,7 @@ class WordIndex(Generic[T]):
             for key in keys:
                 self._by_key.setdefault(key, []).append((pattern, value))
         self._keys = frozenset(self._by_key)
-        self._wordings = cache(self._wordings_under)
+        self._under = cache(self._entries_under)
 
     def keys(self, wanted: Callable[[T], bool]) -> Words:
         """A line that holds none of these words finds no value that is `wanted`."""
@@ -128,12 +139,16 @@ class WordIndex(Generic[T]):
         return [
             value
             for key in words & self._keys
-            for needed, value in self._wordings(key)
-            if needed <= words
+            for shared, pattern, value in self._under(key)
+            if shared <= words and any(needed <= words for needed in literal_words(pattern))
         ]
 
-    def _wordings_under(self, key: bytes) -> list[tuple[Words, T]]:
-        return [(words, v) for pattern, v in self._by_key[key] for words in literal_words(pattern)]
+    def _entries_under(self, key: bytes) -> list[tuple[Words, str, T]]:
+        """With words that every match holds, which spare most patterns a closer look."""
+        entries = self._by_key[key]
+        outside = _outside_groups([pattern for pattern, _ in entries])
+        shared = (frozenset(_WHOLE_WORD.findall(text)) for text in outside)
+        return [(words, *entry) for words, entry in zip(shared, entries, strict=True)]
 
 
 class Patterns(Generic[T]):
