@@ -105,7 +105,8 @@ class Table:
 
     def _new_home(self, name: str) -> str:
         homes = self._homes.get(name, [])
-        is_clear = len(homes) == 1 and "._" not in homes[0] and len(name) > 5
+        is_compound = re.search(r"[a-zA-Z\d][A-Z_]", name)  # A plain word recurs by chance.
+        is_clear = is_compound and len(homes) == 1 and "._" not in homes[0]
         return f">{homes[0].partition('.')[2]}" if is_clear else ""
 
     def _keeps(self, holder: str, name: str) -> bool:

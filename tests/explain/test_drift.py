@@ -48,6 +48,7 @@ def exact(log):
             "accelerate>=0.8",
         ),
         ("ValueError: It has model type `qwen3` but Transformers does not", "transformers>=4.51"),
+        ("No module named 'lightning.pytorch.utilities.distributed'", "lightning<1.10"),
         ("KeyError: 'mistral'", "transformers>=4.34"),
     ],
 )

@@ -44,7 +44,8 @@ class _Error:
                 f for f in frames if f.function == "<module>" and library_of(f.file)
             ] or frames
         asking = [frame for frame in frames if not re.fullmatch(_RELAY, frame.function)]
-        return library_of(asking[-1].file) if asking else None
+        library = library_of(asking[-1].file) if asking else None
+        return "pytorch_lightning" if library == "lightning" else library
 
     def shows(self, word: str) -> bool:
         context = self.raised.context if self.raised else self.text
@@ -69,7 +70,8 @@ def advice(text: str, raised: Raised | None, stated: Stated) -> Fix | None:
     fix = next(filter(None, (reading(error) for reading in readings)), None)
     if fix and re.search(r"\blightning[./]pytorch", raised.context if raised else text):
         command = (fix.command or "").replace("pytorch-lightning", "lightning")  # The same code.
-        return Fix(re.sub(r"pytorch.lightning(?=\.)", "lightning.pytorch", fix.text), command)
+        text = fix.text.replace("pytorch-lightning", "lightning")
+        return Fix(text.replace("pytorch_lightning", "lightning.pytorch"), command)
     return fix
 
 
