@@ -96,7 +96,7 @@ def _run(words: list[str]) -> int:
     if name == "--version":
         print(f"trainwright {__version__}")
         return 0
-    if name == "run":  # What it imports never dies, and the collector would keep walking it.
+    if name in ("run", "explain"):  # Their imports never die, and the collector would walk them.
         gc.set_threshold(100_000)
     args = argparse.Namespace(json="--json" in arguments and name != "run")
     try:

@@ -1,4 +1,4 @@
-"""Models that were fetched or converted for this machine."""
+"""This machine's cache, and in it the models that were fetched or converted."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNUSED_SECONDS = 7 * 24 * 3600
 
 def cached(name: object, version: object, make: Callable[[Path], None]) -> Path:
     """The folder that `make` fills, once. It replaces those of other versions of `name`."""
-    root, key = _root(), fingerprint(name)
+    root, key = cache_folder("models"), fingerprint(name)
     entry = root / f"{key}-{fingerprint(version)}"
     with explained("write to", root), locked(root / f"{key}.lock"):
         if not entry.is_dir():
@@ -41,14 +41,14 @@ def cached(name: object, version: object, make: Callable[[Path], None]) -> Path:
 def room() -> Iterator[Path]:
     """A temporary folder for a model. The system's own is often small, or in memory."""
     with tempfile.TemporaryDirectory(
-        prefix="tmp-", dir=_root(), ignore_cleanup_errors=True
+        prefix="tmp-", dir=cache_folder("models"), ignore_cleanup_errors=True
     ) as name:
         yield Path(name)
 
 
-def _root() -> Path:
+def cache_folder(kind: str, mode: int = 0o777) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("TRAINWRIGHT_CACHE") or Path(home, "trainwright"), "models")
+    root = Path(os.environ.get("TRAINWRIGHT_CACHE") or Path(home, "trainwright"), kind)
     with suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    return root.absolute() if os.access(root, os.W_OK) else scratch_folder("models")
+        root.mkdir(mode=mode, parents=True, exist_ok=True)
+    return root.absolute() if os.access(root, os.W_OK) else scratch_folder(kind)

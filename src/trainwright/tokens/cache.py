@@ -15,7 +15,8 @@ from itertools import chain
 from pathlib import Path
 
 from trainwright import __version__
-from trainwright.storage.files import explained, locked, scratch_folder
+from trainwright.storage.cache import cache_folder
+from trainwright.storage.files import explained, locked
 from trainwright.storage.hashing import digest, pieces_at
 
 _HASH = "xxh3_128"
@@ -24,7 +25,7 @@ _KEPT_UNUSED_S = 14 * 24 * 3600
 
 def cached(key: str, build: Callable[[Path], None]) -> Path:
     """The folder that `build` has filled for `key`, now or earlier."""
-    folder = _cache_folder() / digest(_HASH, [f"{__version__} {key}".encode()])
+    folder = cache_folder("tokens", 0o700) / digest(_HASH, [f"{__version__} {key}".encode()])
     with explained("write", folder), locked(folder.with_suffix(".lock")):
         if not _is_whole(folder):
             _remove_unused(folder.parent)
@@ -49,14 +50,6 @@ def _is_whole(folder: Path) -> bool:
 def _hash(folder: Path) -> bytes:
     files = sorted(path for path in folder.iterdir() if path.name != _HASH)
     return digest(_HASH, chain.from_iterable(map(pieces_at, files))).encode()
-
-
-def _cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("TRAINWRIGHT_CACHE") or Path(home, "trainwright"), "tokens")
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else scratch_folder("tokens")
 
 
 def _remove_unused(cache: Path) -> None:
