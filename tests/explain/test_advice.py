@@ -191,6 +191,7 @@ def test_a_few_unknown_words_are_not_ok():
     report = explain("the tiles went astray in worker 3")
     assert (report.status, report.findings[0].cause) == ("warning", "not-checked")
     assert report.findings[0].fixes[-1].command.endswith("the+tiles+went+astray+in+worker")
+    assert explain("llamafactory-cli 不是内部或外部命令也不是可运行的程序").status != "ok"
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ REPORTS = Patterns.of(
     # torchrun
     rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d{{1,7}}) \(pid: {_PID}\)",
     rf"^\W*\bexitcode\b *: {_CODE} \(pid: {_PID}\)",
+    rf"\bfailed \(exitcode: {_CODE}\)",
+    r"\bSignal \d+ \((?P<name>SIG(?!FPE)\w+)\) received by PID",  # SIGFPE has a rule.
     # composer
     rf"Rank {_RANK} crashed with exit code {_CODE}",
     rf"Global rank {_RANK} \(PID {_PID}\) exited with code {_CODE}",

@@ -159,7 +159,7 @@ _OF_THE_MACHINE = (
         "build-toolchain",
         [
             says(r"nvcc|ptxas|ninja|gcc|cmake|compiler|cuda.(home|toolkit)", rf"{ABSENT}|failed"),
-            r"\.(cu|cuh|cpp|h)[(:][\d:)]+ (fatal )?error: ",
+            r"\.(cu|cuh|cpp|h)[(:][\d:)]+ (fatal )?error: (?!\(-\d)",  # OpenCV's have a code.
         ],
         example="RuntimeError: cannot find ptxas",
         step="see whether that tool runs where the job does",

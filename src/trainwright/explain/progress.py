@@ -46,6 +46,7 @@ _STEPS_THAT_SHOW_LIFE = 2  # One line of progress may have been waiting in a buf
 _STEPS_AFTER_AN_EXIT, _STEPS_AFTER_A_CRASH = 5, 100  # So many must be of another run.
 _LAST_WORDS = 3  # A message within so many lines of the end is where the job stopped.
 _ERROR_LINES_KEPT = 12
+_LONGEST_WORDS = 30  # Characters in one or two. Some languages have no spaces.
 # Only as a job's last words is a line of this form an error.
 _ENDS_BADLY = (
     r"^(?-i:([a-z_]\w*\.)+[A-Z]\w*[a-z]\w*: \S|\[?[EF]\d{4} )"
@@ -53,6 +54,7 @@ _ENDS_BADLY = (
     r"|^(?-i:([A-Z]+[a-z]+){2,}): .*\b(not|no|cannot|\w+n't|fail\w*|unable|invalid|timed out|too)\b"
     r"|^(?-i:[\w.]*(Error|Exception|StopIteration)$)"
     r"|^\W*(fatal\b|error:(?! *[\d.]))|\b(check failed:|panicked at)"
+    r"|\bprogram will (terminate|exit|abort)"
     # Python's own wordings, which `print(error)` gives without their class.
     r"|' has no attribute '|object has no attribute '|^name '\w+' is not defined"
     r"|got an unexpected keyword argument '"
@@ -243,7 +245,7 @@ class Progress:
         is_bare = self.last_number <= _LAST_WORDS and not (self.steps or self.has_finished)
         if not (is_bare and lines) or any(_MEASURE.search(line.text) for line in lines):
             return None
-        is_phrase = len(lines[-1].text.split()) > 2
+        is_phrase = len(lines[-1].text.split()) > 2 or len(lines[-1].text) > _LONGEST_WORDS
         return lines[-1] if is_phrase and not any(map(is_harmless, lines)) else None
 
     @property

@@ -87,7 +87,8 @@ class Verdict:
                 f"{summary}{'' if summary.endswith('.') else '.'} Perhaps {CAUSES[cause].title}"
             )
         rule = self._rule_for(cause)
-        fixes = [*self._fixes(rule, platform, versions)]
+        vague = _other_versions(self.events[0]) if exact else None
+        fixes = [fix for fix in self._fixes(rule, platform, versions) if fix != vague]
         fixes.insert(1 if rule.library and rule.confidence == "proven" else 0, exact)
         first = Finding(
             cause,
@@ -108,7 +109,8 @@ class Verdict:
             return None
         error = self.events[0]
         text = f"{error.line.text}\n{error.message}"
-        if not _LACKS_A_NAME.search(text):
+        knows_better = error.rule.changes_versions and error.rule.confidence == "proven"
+        if knows_better or not _LACKS_A_NAME.search(text):
             return None
         from trainwright.explain import drift  # Few logs need it.
 
