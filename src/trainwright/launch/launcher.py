@@ -85,7 +85,7 @@ class Launcher:
                 if (
                     attempt.has_exited_cleanly
                     and stop.cause == "terminated-externally"
-                    and stop.hosts
+                    and not any(rank.finding for rank in own.ranks)
                 ):
                     stop = replace(stop, summary=f"{stop.summary}; every rank then exited cleanly")
                 return [*earlier, stop], 128 + own.stopped_by

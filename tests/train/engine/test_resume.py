@@ -114,7 +114,7 @@ def test_sigusr1_saves_and_sigterm_saves_and_exits(configured, tmp_path):
     # Step 5 is followed by an evaluation, which the signal cuts short.
     run = Run(config, out, 2, before=partial(signal_during_step, signal.SIGTERM, 5, 1))
     assert run.wait() == [128 + signal.SIGTERM] * 2
-    assert "SIGTERM stopped the run at step 5" in run.output(0)
+    assert "SIGTERM to rank 1 stopped the run at step 5" in run.output(0)
     assert (checkpoints(out), list(metrics(out, "eval_loss"))) == (["step-5"], [0])
     Run(config, out, 2, before=partial(signal_during_step, signal.SIGUSR1, 7, 1)).succeed()
 
