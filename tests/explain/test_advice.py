@@ -291,3 +291,13 @@ def test_a_jobs_words_stay_text_in_a_bug_report():
 
 def test_a_bug_report_on_a_healthy_log():
     assert bug_report(STEPS).startswith("### ok: no problem found\n")
+
+
+def test_a_slip_without_its_frames_first_asks_for_them():
+    assert "whole traceback" in first("KeyError: 'step'").fixes[0].text
+    assert "whole traceback" not in str(first(raised_in("megatron", "KeyError: 'step'")).fixes)
+
+
+def test_a_library_reads_an_error_before_those_that_it_is_built_on():
+    error = "AttributeError: 'TrainingArguments' object has no attribute 'model_init_kwargs'"
+    assert "`DPOConfig`" in first(error).fixes[0].text

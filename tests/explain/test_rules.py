@@ -67,7 +67,7 @@ def test_a_message_that_the_job_survived_is_no_failure(rule):
 @each([rule for rule in ALL_RULES if rule.fixes])
 def test_a_messages_fixes_replace_its_causes_and_have_a_source(rule):
     first = explain(rule.example).findings[0]
-    leads = ("the message", "see what mend", "if this code runs for others, suspect")
+    leads = ("the message", "see what mend", "if this code runs for others, suspect", "many faults")
     own = [fix for fix in first.fixes if not fix.text.startswith(leads)]
     if (rule.cause, *rule.alternatives[:1]) == ("shm-exhausted", "memlock-limit"):
         own = own[-len(rule.fixes) :]  # The platform's way to raise both limits comes first.

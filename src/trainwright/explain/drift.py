@@ -78,7 +78,7 @@ def advice(text: str, raised: Raised | None, stated: Stated) -> Fix | None:
 def _imported(error: _Error) -> Fix | None:
     if not (
         said := error.said(
-            r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)'",
+            r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)",
             r"No module named '?(?P<module>[\w.]+)\.(?P<name>\w+)",
             r"(?<!initialized )module '?(?P<module>[\w.]+)'? has no attribute '?(?P<name>\w+)",
             r"(?s)\A(?=.*cannot import name '?(?P<name>\w+)).*from (?P<module>[\w.]+) import",

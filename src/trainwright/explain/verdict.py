@@ -12,7 +12,7 @@ from trainwright.explain.lines import LONGEST as LONGEST_LINE
 from trainwright.explain.lines import Line
 from trainwright.explain.patterns import lazy
 from trainwright.explain.rule import Role, Rule, Stated
-from trainwright.explain.rules import OF_LIBRARIES
+from trainwright.explain.rules import OF_LIBRARIES, SHAPES
 from trainwright.explain.tracebacks import Raised
 from trainwright.findings import Confidence, Evidence, Finding, Fix, Platform
 from trainwright.findings.catalogue import CAUSES, fixes_for
@@ -24,6 +24,7 @@ _MOST_QUOTES = 5
 _OF_THE_CALLER = ("user-exception", "config-invalid", "dtype-mismatch", "library-limit")
 _UNEXPLAINED = ("user-exception", "unknown-failure")
 _LACKS_A_NAME = lazy(r"import|No module|attribute|argument|defined|KeyError|[Mm]odel|Transformers")
+_WHOLE_TRACEBACK = Fix("many faults end in these words: explain the whole traceback, which decides")
 _LONGEST, _ROOM_FOR_A_MESSAGE, _LEAD_IN = 300, 80, 60
 
 
@@ -87,8 +88,8 @@ class Verdict:
                 f"{summary}{'' if summary.endswith('.') else '.'} Perhaps {CAUSES[cause].title}"
             )
         rule = self._rule_for(cause)
-        vague = _other_versions(self.events[0]) if exact else None
-        fixes = [fix for fix in self._fixes(rule, platform, versions) if fix != vague]
+        vague = (_other_versions(self.events[0]), _WHOLE_TRACEBACK) if exact else ()
+        fixes = [fix for fix in self._fixes(rule, platform, versions) if fix not in vague]
         fixes.insert(1 if rule.library and rule.confidence == "proven" else 0, exact)
         first = Finding(
             cause,
@@ -125,6 +126,8 @@ class Verdict:
         error = self.events[0] if self.events and self.is_own else None
         advice = leads.advice_in(error.message or error.line.text) if error else None
         is_open = self.confidence == "possible"
+        if error and not advice and rule in SHAPES and not (error.raised and error.raised.frames):
+            yield _WHOLE_TRACEBACK
         if self.suspects[:2] == ("shm-exhausted", "memlock-limit"):  # One restart rules out both.
             yield from (self.fix, *limit_fixes(platform, Wanted.shm() | Wanted(memlock=True)))
             yield from rule.fixes_with(versions)

@@ -16,9 +16,14 @@ def _general(*names: str) -> list[Rule]:
     return [rule for path in paths for rule in parse(path.read_text("utf-8"))]
 
 
+def _generality(path: Path) -> tuple[bool, bool, str]:
+    """A library's reading of an error goes before that of the libraries it is built on."""
+    return path.stem.partition("-")[0] == "torch", path.stem == "transformers", path.stem
+
+
 OF_LIBRARIES = [
     rule
-    for path in sorted((_FOLDER / "libraries").glob("*.rules"))
+    for path in sorted((_FOLDER / "libraries").glob("*.rules"), key=_generality)
     for rule in parse(path.read_text("utf-8"), path.stem)
 ]
 COMMON = _general("common")
