@@ -78,6 +78,9 @@ RECORDED = """
             Path("entries were read").touch()
         return pickle.dumps({"pg_status": {"0": len(entries)}, "entries": entries * with_entries})
     torch._C._distributed_c10d._dump_nccl_trace = dump
+    Path(f"imported{RANK}").touch()  # Or a slow import would be a stall of its own.
+    for peer in range(int(os.environ["WORLD_SIZE"])):
+        after(f"imported{peer}")
     dist.init_process_group("gloo")
 """
 
