@@ -73,12 +73,16 @@ class Verdict:
         self, platform: Platform, versions: Stated, *, name_ranks: bool = True
     ) -> list[Finding]:
         """One finding or, where the log does not decide, one for each suspect."""
-        exact = self._exact_fix(versions)
+        verdict, exact = self, self._exact_fix(versions)
         is_general = exact and exact.command and not self.events[0].rule.library
         if is_general and self.suspects[0] in _UNEXPLAINED:
             sure: Confidence = "likely" if self.confidence == "proven" else self.confidence
-            blamed = replace(self, suspects=("version-mismatch",), confidence=sure)
-            return blamed.findings(platform, versions, name_ranks=name_ranks)
+            verdict = replace(self, suspects=("version-mismatch",), confidence=sure)
+        return verdict._findings(exact, platform, versions, name_ranks)
+
+    def _findings(
+        self, exact: Fix | None, platform: Platform, versions: Stated, name_ranks: bool
+    ) -> list[Finding]:
         cause, *others = self.suspects[:_MOST_SUSPECTS]
         summary = cleaned(self.summary)
         if name_ranks and self.is_own and self.ranks:

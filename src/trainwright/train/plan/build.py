@@ -102,8 +102,7 @@ def _fitted(
 ) -> Plan:
     config, adaptations = _adapted(config, reading.format, machine)
     data = survey.data
-    seq_len = config.data.seq_len or (data.seq_len if data else None)
-    config = replace(config, data=replace(config.data, seq_len=seq_len))
+    config = replace(config, data=replace(config.data, seq_len=survey.seq_len(config)))
     figures, shape = _figures(config, reading.unsound, survey), survey.shape
     sizer = survey.sizer(config)
     config, misfit = fit_split(config, sizer, machine, is_imported=reading.format != "trainwright")

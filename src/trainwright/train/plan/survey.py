@@ -70,6 +70,9 @@ class Survey:
             with self._noting_problems():
                 Benchmarks(config, self._tokenizer)
 
+    def seq_len(self, config: Config) -> int | None:
+        return config.data.seq_len or (self.data.seq_len if self.data else None)
+
     def sizer(self, config: Config) -> Sizer | None:
         """Where the data is out of reach, every sequence counts as full."""
         data, ratio = self.data, config.data.packing_ratio
@@ -79,7 +82,7 @@ class Survey:
         is_uneven = data.is_uneven if data else config.data.task in ("finetune", "preference")
         packed = (data and ratio != 1 and data.pace.samples_per_step) or config.batch.size
         packed /= config.batch.size
-        seq_len = config.data.seq_len or (data.seq_len if data else None)
+        seq_len = self.seq_len(config)
         return Sizer(self.shape, self._tokenizer, seq_len, length, packed, is_uneven, self._name)
 
     def _find_model(self, config: Config, unsound: frozenset[str]) -> tuple[Config, frozenset[str]]:
